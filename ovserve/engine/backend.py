@@ -1,0 +1,44 @@
+"""What a worker process asks of the pipeline that it drives."""
+
+from pathlib import Path
+from typing import Protocol
+
+from msgspec import Struct
+
+from ovserve.engine.interface import EngineStats
+from ovserve.types import Job, LlmOptions, ModelInfo, RequestError, TokenBatch
+
+
+class EngineConfig(Struct, frozen=True, kw_only=True):
+    """Every path, in `options` too, is absolute and on disk."""
+
+    options: LlmOptions
+    model: ModelInfo
+    draft: ModelInfo | None = None
+    cache_dir: Path
+
+
+Outcome = tuple[int, TokenBatch | RequestError]
+"""A job's id, with its new tokens or the error that ends it."""
+
+
+class Backend(Protocol):
+    """Loaded and warm once constructed. Its constructor raises `LoadError`."""
+
+    def submit(self, job_id: int, job: Job) -> None:
+        """Queue a job, or raise `RequestError`."""
+
+    def cancel(self, job_id: int) -> None:
+        """Forget a job. An unknown id is ignored."""
+
+    def step(self) -> list[Outcome]:
+        """Do a bounded piece of work. An exception means that the backend is beyond use."""
+
+    @property
+    def busy(self) -> bool:
+        """Whether `step` has anything to do."""
+
+    def started(self) -> set[int]:
+        """The jobs that the pipeline has been given, and so could have made it fail."""
+
+    def stats(self) -> EngineStats: ...

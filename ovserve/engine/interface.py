@@ -1,0 +1,54 @@
+"""What the front asks of an engine, whether it runs in a worker or on another machine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Sequence
+
+from msgspec import Struct
+
+from ovserve.types import Job, TokenBatch
+
+
+class EngineStats(Struct, frozen=True, kw_only=True):
+    running: int = 0
+    waiting: int = 0
+    cache_usage: float = 0.0
+    """The share of the KV cache's budget in use, from 0 to 1."""
+    drafted_tokens: int = 0
+    """Since the engine started, like `restarts`."""
+    restarts: int = 0
+
+
+class Service(ABC):
+    """Something that a graph loads and that the server's readiness and metrics depend on."""
+
+    @property
+    @abstractmethod
+    def ready(self) -> bool: ...
+
+    @abstractmethod
+    def stats(self) -> EngineStats: ...
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+
+class Generation(ABC):
+    """The batches of one request's jobs. Ends when every choice has finished or been stopped."""
+
+    @abstractmethod
+    def __aiter__(self) -> AsyncIterator[TokenBatch]:
+        """Raises `RequestError` if any job fails."""
+
+    @abstractmethod
+    def stop(self, choice: int) -> None:
+        """Cancel one choice."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Cancel whatever is left. Safe to call twice."""
+
+
+class Engine(Service):
+    @abstractmethod
+    def submit(self, jobs: Sequence[Job]) -> Generation:
+        """Take all the jobs, or none with a `RequestError`."""

@@ -1,0 +1,77 @@
+"""The frozen values that flow on a graph's streams."""
+
+from ovserve.types.errors import LoadError, RequestError, Status
+from ovserve.types.events import (
+    Event,
+    Finish,
+    Reasoning,
+    Start,
+    Text,
+    Token,
+    Tokens,
+    ToolCall,
+    Usage,
+)
+from ovserve.types.generation import (
+    Encoded,
+    Grammar,
+    Job,
+    Prompt,
+    Sampling,
+    TextPiece,
+    TokenBatch,
+)
+from ovserve.types.model import ModelInfo
+from ovserve.types.options import LlmOptions, LoraAdapter
+from ovserve.types.request import (
+    Constraint,
+    EmbeddingRequest,
+    Embeddings,
+    Message,
+    Relevance,
+    Rendering,
+    Request,
+    RerankRequest,
+    Tool,
+)
+from ovserve.types.settings import Settings
+from ovserve.types.wire import Call, Payload, Reply, Tensor
+
+__all__ = [
+    "Call",
+    "Constraint",
+    "EmbeddingRequest",
+    "Embeddings",
+    "Encoded",
+    "Event",
+    "Finish",
+    "Grammar",
+    "Job",
+    "LlmOptions",
+    "LoadError",
+    "LoraAdapter",
+    "Message",
+    "ModelInfo",
+    "Payload",
+    "Prompt",
+    "Reasoning",
+    "Relevance",
+    "Rendering",
+    "Reply",
+    "Request",
+    "RequestError",
+    "RerankRequest",
+    "Sampling",
+    "Settings",
+    "Start",
+    "Status",
+    "Tensor",
+    "Text",
+    "TextPiece",
+    "Token",
+    "TokenBatch",
+    "Tokens",
+    "Tool",
+    "ToolCall",
+    "Usage",
+]

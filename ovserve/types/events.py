@@ -1,0 +1,66 @@
+"""The one stream of events that every dialect translates from.
+
+An answer is `Start`, then each choice's events ending in its `Finish`, then `Usage`.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Start(Struct, frozen=True):
+    """Prefill has ended."""
+
+    prompt_tokens: int
+    cached_tokens: int = 0
+
+
+class Text(Struct, frozen=True):
+    text: str
+    choice: int = 0
+
+
+class Reasoning(Struct, frozen=True):
+    text: str
+    choice: int = 0
+
+
+class ToolCall(Struct, frozen=True):
+    """A whole call, in an answer or in a conversation's history."""
+
+    id: str
+    name: str
+    arguments: str
+    """A JSON object, as text."""
+    choice: int = 0
+
+
+class Token(Struct, frozen=True):
+    id: int
+    piece: bytes
+    """Bytes, since a token may be part of a character."""
+    logprob: float | None = None
+
+
+class Tokens(Struct, frozen=True):
+    """The tokens behind the events that follow. Sent only when the request asks."""
+
+    tokens: tuple[Token, ...]
+    choice: int = 0
+
+
+class Finish(Struct, frozen=True):
+    reason: Literal["stop", "length", "tool_calls"]
+    choice: int = 0
+    stop_string: str | None = None
+
+
+class Usage(Struct, frozen=True, kw_only=True):
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
+    accepted_prediction_tokens: int = 0
+
+
+Event = Start | Text | Reasoning | ToolCall | Tokens | Finish | Usage

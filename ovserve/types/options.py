@@ -1,0 +1,88 @@
+"""A language model's options in a graph file. OVMS's names and defaults come first."""
+
+from typing import ClassVar, Literal
+
+from msgspec import Struct
+
+
+class KvCrush(Struct, frozen=True, kw_only=True):
+    budget: int = 0
+    rng_seed: int = 0
+    anchor_point_mode: Literal["RANDOM", "ZEROS", "ONES", "MEAN", "ALTERNATING"] = "RANDOM"
+
+
+class CacheEviction(Struct, frozen=True, kw_only=True):
+    start_size: int
+    recent_size: int
+    max_cache_size: int
+    aggregation_mode: Literal["SUM", "NORM_SUM"] = "NORM_SUM"
+    apply_rotation: bool = False
+    snapkv_window_size: int = 8
+    kv_crush_config: KvCrush | None = None
+
+
+class SparseAttention(Struct, frozen=True, kw_only=True):
+    mode: Literal["TRISHAPE", "XATTENTION"] = "TRISHAPE"
+    num_last_dense_tokens_in_prefill: int | None = None
+    num_retained_start_tokens_in_cache: int | None = None
+    num_retained_recent_tokens_in_cache: int | None = None
+    xattention_block_size: int | None = None
+    xattention_stride: int | None = None
+    xattention_threshold: float | None = None
+
+
+class LoraAdapter(Struct, frozen=True, kw_only=True):
+    name: str
+    path: str
+    """A PEFT folder, a safetensors file or a hub id."""
+    scale: float | None = None
+
+
+class LlmOptions(Struct, frozen=True, kw_only=True):
+    proto_name: ClassVar[str] = "mediapipe.LLMCalculatorOptions"
+
+    models_path: str = ""
+    device: str = ""
+    plugin_config: str = ""
+    pipeline_type: Literal["AUTO", "LM", "LM_CB", "VLM", "VLM_CB", "OMNI"] = "AUTO"
+
+    max_num_batched_tokens: int | None = None
+    """Unset: the tuning profile's, else 256."""
+    max_num_seqs: int = 256
+    cache_size: int = 0
+    dynamic_split_fuse: bool = True
+    enable_prefix_caching: bool = False
+    cache_interval_multiplier: int | None = None
+    cache_eviction_config: CacheEviction | None = None
+    sparse_attention_config: SparseAttention | None = None
+
+    best_of_limit: int = 20
+    max_tokens_limit: int | None = None
+
+    tool_parser: str = ""
+    reasoning_parser: str = ""
+    enable_tool_guided_generation: bool = False
+    chat_template_mode: Literal["MINJA", "JINJA"] = "JINJA"
+
+    draft_models_path: str = ""
+    draft_device: str = ""
+    draft_eagle3_mode: bool = False
+    draft_max_num_batched_tokens: int | None = None
+    draft_cache_size: int | None = None
+    draft_max_num_seqs: int | None = None
+    draft_block_size: int | None = None
+    draft_dynamic_split_fuse: bool | None = None
+
+    # ovserve's own
+    source_model: str = ""
+    draft_source_model: str = ""
+    weight_format: str = "int8"
+    gguf_filename: str = ""
+    response_template: str = ""
+    """JSON, or the path of a file that holds it."""
+    allow_typed_markers: bool = False
+    """Let a control marker in user or tool text become its token."""
+    lora_adapter: tuple[LoraAdapter, ...] = ()
+    auto_speculation: bool = False
+    enable_scheduling: bool = True
+    """Off: requests reach the engine in order of arrival, whole."""

@@ -1,0 +1,117 @@
+"""The one request that every dialect translates into."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from ovserve.types.events import ToolCall
+from ovserve.types.wire import Call
+
+
+class Tool(Struct, frozen=True):
+    """A function that the model may call."""
+
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+
+class Message(Struct, frozen=True):
+    """One turn of a conversation."""
+
+    role: str
+    """`system`, `developer`, `user`, `assistant` or `tool`."""
+    content: str | tuple[str, ...] = ""
+    """Text, or its parts when the client sent several."""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None
+    name: str | None = None
+    tools: tuple[Tool, ...] = ()
+    """Tools declared on a developer message."""
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "\n".join(self.content)
+
+
+class Constraint(Struct, frozen=True):
+    """The shape that the answer must have."""
+
+    kind: Literal["json_schema", "regex", "choice", "grammar", "structural_tag"]
+    value: Any
+    """A schema, a pattern, a list of strings, EBNF text or an XGrammar format, by kind."""
+    param: str = "response_format"
+    """The field to name in an error."""
+
+
+class Rendering(Struct, frozen=True, kw_only=True):
+    """How messages become a prompt."""
+
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    documents: tuple[dict[str, Any], ...] = ()
+    reasoning_effort: str | float | None = None
+    variables: dict[str, Any] = {}
+    """The client's `chat_template_kwargs`."""
+    template: str | None = None
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    """What the client wants, before any model is known. It holds `messages` or `prompts`."""
+
+    call: Call
+    task: Literal["generate", "render", "tokenize"] = "generate"
+    """`render` ends at the checked prompt; `tokenize` only maps between text and ids."""
+    stream: bool = False
+
+    messages: tuple[Message, ...] = ()
+    prompts: tuple[str | tuple[int, ...], ...] = ()
+    rendering: Rendering = Rendering()
+    add_special_tokens: bool | None = None
+    """Unset: prompts get them, messages do not."""
+
+    tools: tuple[Tool, ...] = ()
+    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    constraint: Constraint | None = None
+
+    sampling: dict[str, Any] = {}
+    """The fields of `Sampling` that the client set. The model's defaults fill in the rest."""
+    n: int = 1
+    adapter: str | None = None
+    stop: tuple[str, ...] = ()
+
+    echo: bool = False
+    include_stop_string: bool = False
+    include_reasoning: bool = True
+    skip_special_tokens: bool = True
+    return_tokens: bool = False
+    """Emit `Tokens` events, as asking for log-probabilities also does."""
+
+
+class EmbeddingRequest(Struct, frozen=True, kw_only=True):
+    call: Call
+    texts: tuple[str, ...]
+    truncate: bool | None = None
+    """Unset: the graph's option decides."""
+
+
+class Embeddings(Struct, frozen=True):
+    vectors: tuple[bytes, ...]
+    """Little-endian float32, one per text."""
+    prompt_tokens: int
+
+
+class RerankRequest(Struct, frozen=True, kw_only=True):
+    call: Call
+    query: str
+    documents: tuple[str, ...]
+    truncate: bool | None = None
+
+
+class Relevance(Struct, frozen=True):
+    scores: tuple[float, ...]
+    """From 0 to 1, in the order of the documents."""
+    prompt_tokens: int

@@ -1,0 +1,17 @@
+"""What the server tells every graph that it loads."""
+
+from pathlib import Path
+
+from msgspec import Struct
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    model_store: Path | None = None
+    """Where fetched models go. Unset: the default store."""
+    cache_dir: Path | None = None
+    """Where compiled models go. Unset: the user's cache folder."""
+    allow_request_chat_template: bool = False
+    max_queue: int = 512
+    """Jobs that may wait for one engine."""
+    step_timeout: float = 300.0
+    """Seconds that a busy engine may go without progress before it is replaced."""

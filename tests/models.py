@@ -1,0 +1,24 @@
+"""The real models that tests use. Each is exported on first use and kept in the user's cache."""
+
+import json
+
+from platformdirs import user_cache_path
+
+STORE = user_cache_path("ovserve") / "models"
+
+# Greedy text depends on the batch at default precision, so every test of equal text uses these.
+EXACT = {
+    "KV_CACHE_PRECISION": "f32",
+    "INFERENCE_PRECISION_HINT": "f32",
+    "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+}
+EXACT_PLUGIN_CONFIG = json.dumps(EXACT)
+
+
+def exported(source, weight_format="int8"):
+    folder = STORE / f"{source.rpartition('/')[2]}-{weight_format}"
+    if not folder.exists():
+        from ovserve.store.fetching import ensure_model
+
+        ensure_model(source, folder, weight_format=weight_format)
+    return folder
