@@ -1,0 +1,53 @@
+"""Read the small files of a model or a repository, and replace them in one step."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from ovserve.types.errors import LoadError
+
+T = TypeVar("T")
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise LoadError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise LoadError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def read_json(path: Path, shape: type[T]) -> T:
+    """Python's parser reads it: transformers writes `Infinity`, and errors give a line."""
+    try:
+        return msgspec.convert(json.loads(read_text(path)), shape)
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise LoadError(f"{path} is not valid: {error}.") from error
+
+
+def optional_object(path: Path) -> dict[str, Any]:
+    """A JSON object, or an empty one if there is no such file."""
+    return read_json(path, dict[str, Any]) if path.is_file() else {}
+
+
+def replace_text(path: Path, text: str) -> None:
+    """A reader sees the old text or the new, never a part."""
+    path = path.resolve()
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with draft.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    except OSError as error:
+        raise LoadError(f"Cannot write {path}: {error.strerror}.") from error
+    finally:
+        draft.unlink(missing_ok=True)

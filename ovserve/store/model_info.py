@@ -1,0 +1,148 @@
+"""Read what a model's files say about it, without loading its weights."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ovserve.store.files import optional_object
+from ovserve.store.gguf import read_gguf_info
+from ovserve.store.tokenizer_files import TokenizerFiles
+from ovserve.types.errors import LoadError
+from ovserve.types.generation import Sampling
+from ovserve.types.model import ModelInfo
+
+logger = logging.getLogger(__name__)
+
+CHECKPOINT_FILES = ("model*.safetensors", "pytorch_model*.bin")
+TOKENIZER_FILES = tuple(
+    f"openvino_{part}.{suffix}"
+    for part in ("tokenizer", "detokenizer")
+    for suffix in ("xml", "bin")
+)
+
+_CONTEXT_FIELDS = (
+    "max_position_embeddings",
+    "n_positions",
+    "seq_len",
+    "seq_length",
+    "n_ctx",
+    "sliding_window",
+)
+_TEXT_CONFIGS = ("text_config", "llm_config", "language_config")
+_SAMPLING_FIELDS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "length_penalty",
+)
+
+
+def read_model_info(path: Path) -> ModelInfo:
+    """Describe a folder in OpenVINO format, or a GGUF file."""
+    path = find_model(path)
+    if path.is_file():
+        return read_gguf_info(path)
+    _require_tokenizer(path)
+    config = optional_object(path / "config.json")
+    text_config = _text_config(config)
+    generation = optional_object(path / "generation_config.json")
+    tokenizer = TokenizerFiles(path)
+    ends = [*_end_ids(generation), *_end_ids(config), *_end_ids(text_config)]
+    ends += tokenizer.eos_token_ids()
+    vocab_size = _first_size(path, text_config, ("vocab_size", "padded_vocab_size"))
+    response_template = tokenizer.config.get("response_template")
+    return ModelInfo(
+        path=path,
+        model_type=str(config.get("model_type", "")),
+        context_length=_first_size(path, text_config, _CONTEXT_FIELDS),
+        vocab_size=vocab_size,
+        eos_token_ids=tuple(dict.fromkeys(end for end in ends if 0 <= end < vocab_size)),
+        sampling_defaults=_sampling_defaults(generation, path),
+        chat_templates=tokenizer.chat_templates(),
+        response_template=response_template if isinstance(response_template, dict) else None,
+        named_tokens=tokenizer.named_tokens(),
+        added_tokens={token.content: token.id for token in tokenizer.added_tokens},
+        special_token_ids=frozenset(token.id for token in tokenizer.added_tokens if token.special),
+        config=config,
+    )
+
+
+def find_model(path: Path) -> Path:
+    """The folder or GGUF file that `path` means: a folder with one GGUF model means that file."""
+    if not path.exists():
+        raise LoadError(
+            f"There is no model at {path}. Correct the path, or name a Hugging Face model "
+            "with source_model to have it fetched."
+        )
+    if path.is_file() or any(path.glob("openvino_*.xml")):
+        return path
+    files = [file for file in sorted(path.glob("*.gguf")) if is_first_part(file.name)]
+    if len(files) > 1:
+        names = ", ".join(file.name for file in files)
+        raise LoadError(f"{path} holds several GGUF models ({names}). Name the file to serve.")
+    if files:
+        return files[0]
+    if any(any(path.glob(pattern)) for pattern in CHECKPOINT_FILES):
+        raise LoadError(
+            f"{path} is a Hugging Face checkpoint, not yet in OpenVINO format. "
+            f'Convert it with: ovserve export "{path}" --out DIR'
+        )
+    raise LoadError(
+        f"{path} holds no model: it has no openvino_model.xml and no .gguf file. "
+        "Name the folder that does, or make one with: ovserve export SOURCE --out DIR"
+    )
+
+
+def is_first_part(name: str) -> bool:
+    """A large GGUF model is split into NAME-00001-of-0000N.gguf and so on."""
+    return "-of-0" not in name or "-00001-of-" in name
+
+
+def _require_tokenizer(folder: Path) -> None:
+    for name in TOKENIZER_FILES:
+        if not (folder / name).is_file():
+            raise LoadError(
+                f"{folder} lacks {name}. Export the model again with ovserve export, or add its "
+                f'tokenizer with: convert_tokenizer SOURCE --with-detokenizer -o "{folder}"'
+            )
+
+
+def _text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Multimodal models nest the language model's settings."""
+    for name in _TEXT_CONFIGS:
+        if isinstance(config.get(name), dict):
+            return config | {key: value for key, value in config[name].items() if value is not None}
+    return config
+
+
+def _first_size(folder: Path, config: dict[str, Any], names: tuple[str, ...]) -> int:
+    for name in names:
+        size = config.get(name)
+        if isinstance(size, int) and size > 0:
+            return size
+    raise LoadError(
+        f"{folder / 'config.json'} is missing or gives no {names[0]}. "
+        "Copy the file from the original model, or add that field."
+    )
+
+
+def _end_ids(config: dict[str, Any]) -> list[int]:
+    value = config.get("eos_token_id")
+    return [item for item in (value if isinstance(value, list) else [value]) if type(item) is int]
+
+
+def _sampling_defaults(generation: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """As in OVMS and vLLM, `do_sample` is ignored: only a temperature of 0 means greedy."""
+    defaults = {}
+    for name in _SAMPLING_FIELDS:
+        if generation.get(name) is None:
+            continue
+        try:
+            defaults[name] = getattr(msgspec.convert({name: generation[name]}, Sampling), name)
+        except msgspec.ValidationError as error:
+            logger.warning("Ignoring %s in %s: %s", name, folder / "generation_config.json", error)
+    return defaults
