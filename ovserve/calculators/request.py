@@ -1,0 +1,42 @@
+"""The stages from a payload to a prompt."""
+
+from collections.abc import Iterator
+
+from ovserve import api
+from ovserve.chat.model import ChatModel
+from ovserve.chat.preparing import prepare
+from ovserve.graph import Calculator, Input, Output, Packet, SideInput
+from ovserve.types import Call, Payload, Prompt, Request
+
+
+class LoadRequestCalculator(Calculator):
+    """Decodes the body."""
+
+    payload = Input(Payload)
+    call = Output(Call)
+
+    def process(self) -> Iterator[Packet]:
+        yield self.call(api.load(self.payload.value))
+
+
+class ParseRequestCalculator(Calculator):
+    """Translates any dialect into the one request. It knows no model, so a router can follow."""
+
+    call = Input(Call)
+    request = Output(Request)
+
+    def process(self) -> Iterator[Packet]:
+        yield self.request(api.parse(self.call.value))
+
+
+class PrepareInputsCalculator(Calculator):
+    """Renders and tokenizes, and applies the model's defaults and limits."""
+
+    request = Input(Request)
+    model = SideInput(ChatModel)
+    prompt = Output(Prompt)
+
+    blocking = True
+
+    def process(self) -> Iterator[Packet]:
+        yield self.prompt(prepare(self.model.value, self.request.value))

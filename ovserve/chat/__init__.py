@@ -1,0 +1,1 @@
+"""Model formats: messages to token ids, and generated text to events. No I/O."""

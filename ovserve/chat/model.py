@@ -1,0 +1,26 @@
+"""All that the front knows of a language model. It holds no weights."""
+
+from ovserve.chat.formats import select_format
+from ovserve.chat.renderers import select_renderer
+from ovserve.text.tokenizer import Tokenizer
+from ovserve.types import LlmOptions, ModelInfo, Settings
+
+
+class ChatModel:
+    def __init__(self, info: ModelInfo, options: LlmOptions, settings: Settings) -> None:
+        self.info = info
+        self.options = options
+        self.settings = settings
+        self.tokenizer = Tokenizer(info)
+        self.format = select_format(
+            info,
+            tool_parser=options.tool_parser,
+            reasoning_parser=options.reasoning_parser,
+            response_template=options.response_template,
+        )
+        self.renderer = select_renderer(
+            info,
+            self.tokenizer,
+            write_call=self.format.write_call,
+            allow_typed_markers=options.allow_typed_markers,
+        )
