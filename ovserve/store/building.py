@@ -1,0 +1,79 @@
+"""Fill a new folder from a source: copy what is ready to serve, and convert what is not."""
+
+import shutil
+from pathlib import Path
+
+from ovserve.store import exporting, selection
+from ovserve.store.model_info import TOKENIZER_FILES
+from ovserve.store.orders import Order, write_record
+from ovserve.store.sources import Source, open_source
+from ovserve.types.errors import LoadError
+
+
+def build(order: Order, folder: Path) -> None:
+    source = open_source(order.source)
+    files = source.files
+    folder.mkdir()
+    weight_format = None
+    if order.part == "adapter":
+        _copy(source, selection.adapter(files, order.source), folder)
+    elif selection.is_converted(files) and not order.gguf_filename:
+        _copy_converted(source, order, folder)
+    elif selection.checkpoint_weights(files) and not order.gguf_filename:
+        _convert(source, order, folder)
+        weight_format = order.weight_format if order.part == "model" else None
+    elif order.gguf_filename or any(name.lower().endswith(".gguf") for name in files):
+        _copy_gguf(source, order, folder)
+    elif "adapter_config.json" in files:
+        raise LoadError(f"{order.source} is a LoRA adapter. Serve it with --lora NAME=PATH.")
+    else:
+        raise LoadError(f"{order.source} holds no safetensors, PyTorch, OpenVINO or GGUF model.")
+    write_record(folder, order.source, weight_format)
+
+
+def _copy(source: Source, names: list[str], folder: Path) -> None:
+    source.announce(names)
+    source.copy(names, folder)
+
+
+def _copy_gguf(source: Source, order: Order, folder: Path) -> None:
+    parts = selection.gguf_parts(source.files, order.source, order.gguf_filename)
+    _copy(source, parts, folder)
+    for name in parts:
+        (folder / name).rename(folder / Path(name).name)
+
+
+def _copy_converted(source: Source, order: Order, folder: Path) -> None:
+    names = selection.descriptions(source.files) + _code(source, order)
+    _copy(source, names + selection.converted(source.files, weights=order.part == "model"), folder)
+    if "openvino_tokenizer.xml" not in source.files:
+        exporting.convert_tokenizer(folder, folder, order)
+
+
+def _convert(source: Source, order: Order, folder: Path) -> None:
+    descriptions = selection.descriptions(source.files)
+    names = descriptions + _code(source, order)
+    if order.part == "tokenizer":
+        _copy(source, names, folder)
+        exporting.convert_tokenizer(folder, folder, order)
+        return
+
+    weights = selection.checkpoint_weights(source.files)
+    source.announce(names + weights)
+    # Whatever can be refused is refused before the large downloads.
+    arguments = exporting.export_arguments(source.borrow(names), order)
+    checkpoint = source.borrow(names + weights)
+    exporting.export_model(checkpoint, folder, arguments)
+
+    # optimum leaves behind what transformers does not read, such as the pooling configuration.
+    for name in selection.matching(descriptions, "*/*", "modules.json", "*sentence*.json"):
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(checkpoint / name, folder / name)
+    # It also only warns if the tokenizer fails. A draft head has none to convert.
+    has_tokenizer = selection.matching(descriptions, "tokenizer*")
+    if has_tokenizer and not (folder / TOKENIZER_FILES[0]).is_file():
+        exporting.convert_tokenizer(checkpoint, folder, order)
+
+
+def _code(source: Source, order: Order) -> list[str]:
+    return selection.matching(source.files, "*.py") if order.trust_remote_code else []

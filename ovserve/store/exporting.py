@@ -1,0 +1,74 @@
+"""Convert a Hugging Face checkpoint with optimum-cli, in the export environment."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from ovserve.store.environment import export_python, run_tool
+from ovserve.store.files import optional_object, read_json
+from ovserve.store.orders import Order
+from ovserve.store.recipes import quantization_arguments
+from ovserve.store.tasks import infer_task
+from ovserve.types.errors import LoadError
+
+logger = logging.getLogger(__name__)
+
+_OPTIMUM_TASKS = {
+    "text_generation": "text-generation-with-past",
+    "embeddings": "feature-extraction",
+    "rerank": "text-classification",
+}
+
+
+def export_arguments(checkpoint: Path, order: Order) -> list[str]:
+    """Needs only the configuration files."""
+    config = optional_object(checkpoint / "config.json")
+    if not config:
+        raise LoadError(f"{order.source} has no config.json, so it cannot be exported.")
+    if config.get("is_encoder_decoder"):
+        raise LoadError(
+            f"{order.source} is an encoder-decoder model ({config.get('model_type')}). "
+            "ovserve serves decoder-only language models, embeddings and rerankers."
+        )
+    task = order.task or infer_task(checkpoint)
+    if task == "embeddings":
+        _refuse_dense_layers(checkpoint, order.source)
+    sees_images = task == "text_generation" and "vision_config" in config
+    # A device's own demands are on language models; an encoder runs anywhere as it is.
+    device = order.target_device if task == "text_generation" else "CPU"
+    return [
+        *("--task", "image-text-to-text" if sees_images else _OPTIMUM_TASKS[task]),
+        *("--library", "transformers"),
+        *("--weight-format", order.weight_format),
+        *(order.quantization or quantization_arguments(device, order.weight_format)),
+        *_trust(order),
+    ]
+
+
+def export_model(checkpoint: Path, folder: Path, arguments: list[str]) -> None:
+    python = export_python()
+    logger.info("Exporting to OpenVINO format (%s). This takes minutes.", " ".join(arguments))
+    command = ["export", "openvino", "--model", str(checkpoint), *arguments, str(folder)]
+    run_tool("The export", [python, "-m", "optimum.commands.optimum_cli", *command], folder.parent)
+
+
+def convert_tokenizer(checkpoint: Path, folder: Path, order: Order) -> None:
+    python = export_python()
+    logger.info("Converting the tokenizer")
+    start = "from openvino_tokenizers.cli import main; main()"
+    command = ["convert", str(checkpoint), "--with-detokenizer", "-o", str(folder), *_trust(order)]
+    run_tool("Converting the tokenizer", [python, "-c", start, *command], folder.parent)
+
+
+def _trust(order: Order) -> list[str]:
+    return ["--trust-remote-code"] if order.trust_remote_code else []
+
+
+def _refuse_dense_layers(checkpoint: Path, source: str) -> None:
+    path = checkpoint / "modules.json"
+    modules = read_json(path, list[dict[str, Any]]) if path.is_file() else []
+    if any(str(module.get("type")).endswith("Dense") for module in modules):
+        raise LoadError(
+            f"{source} has a Dense layer after pooling, which OpenVINO GenAI does not run, "
+            "so its vectors would be wrong. Choose a model without one."
+        )

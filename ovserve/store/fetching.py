@@ -1,0 +1,182 @@
+"""Make sure that a folder holds a model: all of it or none, whoever else is fetching it.
+
+A process of its own does the work (`worker.py`), so it can be stopped at any moment and the
+server never imports the hub's client.
+"""
+
+import logging
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+import psutil
+from filelock import FileLock, Timeout
+
+from ovserve.store.model_info import is_first_part
+from ovserve.store.orders import RECORD_FILE, Order, read_record
+from ovserve.types.errors import LoadError
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.1
+_KEY_FILES = {
+    "model": ("openvino_model.xml", "openvino_language_model.xml", "*.gguf"),
+    "tokenizer": ("openvino_tokenizer.xml", "*.gguf"),
+    "adapter": ("*.safetensors",),
+}
+"""These arrive last, so a folder that has one is complete."""
+
+_running: set[threading.Event] = set()
+
+
+def ensure_model(
+    source: str,
+    folder: Path,
+    *,
+    weight_format: str = "int8",
+    gguf_filename: str = "",
+    target_device: str = "CPU",
+) -> Path:
+    """The folder, or its GGUF file, fetched and exported first if need be. Blocks."""
+    order = Order(
+        source=source,
+        weight_format=weight_format,
+        gguf_filename=gguf_filename,
+        target_device=target_device,
+    )
+    return fetch(order, folder)
+
+
+def fetch(order: Order, folder: Path, *, overwrite: bool = False) -> Path:
+    if overwrite or not holds(folder, order):
+        aborted = threading.Event()
+        _running.add(aborted)
+        try:
+            _fetch_once(order, folder.resolve(), overwrite, aborted)
+        except OSError as error:
+            raise LoadError(f"Cannot put {order.source} in {folder}: {error}.") from error
+        finally:
+            _running.discard(aborted)
+    _check_origin(order, folder)
+    return folder / Path(order.gguf_filename).name
+
+
+def abort() -> None:
+    """Make every fetch in progress clean up and raise `LoadError`. Any thread may call it."""
+    for aborted in tuple(_running):
+        aborted.set()
+
+
+def holds(folder: Path, order: Order) -> bool:
+    if order.gguf_filename:
+        return (folder / Path(order.gguf_filename).name).is_file()
+    return any(any(folder.glob(pattern)) for pattern in _KEY_FILES[order.part])
+
+
+def kill_descendants(process: psutil.Process) -> None:
+    for descendant in process.children(recursive=True):
+        with suppress(psutil.Error):
+            descendant.kill()
+
+
+def _fetch_once(order: Order, folder: Path, overwrite: bool, aborted: threading.Event) -> None:
+    # A folder that exists may be a mounted volume, with a parent that cannot be written to.
+    workplace = folder if folder.is_dir() else folder.parent
+    workplace.mkdir(parents=True, exist_ok=True)
+    with _locked(workplace / f".{folder.name}.lock", aborted):
+        if holds(folder, order) and not overwrite:
+            return
+        prefix = f".{folder.name}.partial-"
+        for entry in workplace.iterdir():
+            if entry.name.startswith(prefix):
+                shutil.rmtree(entry, ignore_errors=True)
+        with tempfile.TemporaryDirectory(
+            prefix=prefix, dir=workplace, ignore_cleanup_errors=True
+        ) as scratch:
+            _run_worker(order, Path(scratch), aborted)
+            _publish(Path(scratch) / "model", folder, order)
+
+
+@contextmanager
+def _locked(path: Path, aborted: threading.Event) -> Iterator[None]:
+    lock = FileLock(path)
+    announced = False
+    while not lock.is_locked:
+        try:
+            lock.acquire(timeout=_POLL_SECONDS)
+        except Timeout:
+            if aborted.is_set():
+                raise LoadError("Fetching was interrupted.") from None
+            if not announced:
+                logger.warning("Waiting for another fetch of the same model (%s)", path)
+            announced = True
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _run_worker(order: Order, scratch: Path, aborted: threading.Event) -> None:
+    (scratch / "order.json").write_bytes(msgspec.json.encode(order))
+    command = [sys.executable, "-P", "-m", "ovserve.store.worker", str(scratch), str(os.getpid())]
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL) as worker:
+        try:
+            while worker.poll() is None:
+                if aborted.wait(_POLL_SECONDS):
+                    raise LoadError(f"Fetching {order.source} was interrupted.")
+        finally:
+            if worker.poll() is None:
+                with suppress(psutil.Error):
+                    process = psutil.Process(worker.pid)
+                    process.suspend()  # It must start no new child while its children are ended.
+                    kill_descendants(process)
+                worker.kill()
+                worker.wait()
+    if (scratch / "error.txt").is_file():
+        raise LoadError((scratch / "error.txt").read_text(encoding="utf-8"))
+    if worker.returncode:
+        raise LoadError(f"Fetching {order.source} stopped with exit code {worker.returncode}.")
+
+
+def _publish(built: Path, folder: Path, order: Order) -> None:
+    if not folder.exists():
+        built.rename(folder)
+        return
+
+    def is_key(path: Path) -> bool:
+        return is_first_part(path.name) and any(map(path.match, _KEY_FILES[order.part]))
+
+    # The folder may hold the user's own files, such as a graph: only a model's are replaced.
+    names = {path.name for path in built.iterdir()}
+    if (record := read_record(folder)) and not order.gguf_filename:
+        names.update(record.files)
+    for old in sorted(folder.iterdir(), key=is_key, reverse=True):
+        if old.name in names:
+            old.rename(built.with_name(f"old-{old.name}"))
+    for new in sorted(built.iterdir(), key=is_key):
+        new.rename(folder / new.name)
+
+
+def _check_origin(order: Order, folder: Path) -> None:
+    record = read_record(folder)
+    if record is None:
+        return
+    if record.source.casefold() != order.source.casefold():
+        raise LoadError(
+            f"{folder} holds {record.source}, not {order.source} (see its {RECORD_FILE}). "
+            "Name another folder, or delete this one."
+        )
+    if record.weight_format not in (None, order.weight_format):
+        logger.warning(
+            "%s was exported as %s and is used as it is; delete it to get %s",
+            folder,
+            record.weight_format,
+            order.weight_format,
+        )

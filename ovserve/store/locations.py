@@ -1,0 +1,55 @@
+"""Where things are, in a checkout and in an installed wheel."""
+
+import os
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from ovserve.types.errors import LoadError
+from ovserve.types.settings import Settings
+
+PACKAGE = Path(__file__).resolve().parent.parent
+
+
+def shipped(name: str) -> Path:
+    """`graphs` or `export`: inside the package in a wheel, beside it in a checkout."""
+    return (PACKAGE.parent if _in_checkout() else PACKAGE) / name
+
+
+def default_store(settings: Settings | None = None) -> Path:
+    """Where fetched models go."""
+    chosen = (settings and settings.model_store) or os.environ.get("OVMS_MODEL_REPOSITORY_PATH")
+    if chosen:
+        return absolute(chosen)
+    return PACKAGE.parent / "models" if _in_checkout() else user_cache_path("ovserve") / "models"
+
+
+def model_location(models_path: str, directory: Path, settings: Settings) -> Path:
+    """A path from a graph. To the ready graphs `../models` is the store, wherever that is."""
+    path = absolute(models_path, directory)
+    beside_graphs = shipped("graphs").with_name("models")
+    if directory.resolve().is_relative_to(shipped("graphs")) and path.is_relative_to(beside_graphs):
+        return default_store(settings) / path.relative_to(beside_graphs)
+    return path
+
+
+def find_graph(path: Path | str) -> Path:
+    """The file itself if there is one. Else `llm` and `graphs/llm.pbtxt` mean the ready graph."""
+    path = Path(path)
+    for own in (path.expanduser(), path.expanduser() / "graph.pbtxt"):
+        if own.is_file():
+            return own
+    ready = {graph.stem: graph for graph in sorted(shipped("graphs").glob("*.pbtxt"))}
+    name = path.name.removesuffix(".pbtxt")
+    if path.parent in (Path(), Path("graphs")) and name in ready:
+        return ready[name]
+    raise LoadError(f"There is no file {path}. The ready graphs are: {', '.join(ready)}.")
+
+
+def absolute(path: Path | str, directory: Path | None = None) -> Path:
+    """A path as a user typed it, made absolute. Links that it names keep their names."""
+    return Path(os.path.normpath((directory or Path()).resolve() / Path(path).expanduser()))
+
+
+def _in_checkout() -> bool:
+    return not (PACKAGE / "export").is_dir()

@@ -1,0 +1,130 @@
+"""Turn the paths and sources in a graph's options into files that exist."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from ovserve.store.fetching import fetch, holds
+from ovserve.store.files import read_json
+from ovserve.store.locations import absolute, default_store, model_location
+from ovserve.store.model_info import find_model
+from ovserve.store.orders import Order, read_record
+from ovserve.store.recipes import recipe_for
+from ovserve.store.tasks import Task
+from ovserve.types.errors import LoadError
+from ovserve.types.options import LlmOptions, LoraAdapter
+from ovserve.types.settings import Settings
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+def resolve_options(
+    options: LlmOptions, directory: Path, settings: Settings, *, weights: bool = True
+) -> LlmOptions:
+    """The same options with absolute paths to fetched files. Blocks.
+
+    Without `weights`, as little as possible is fetched, and no draft or adapter.
+    """
+    options = replace(
+        options, response_template=_response_template(options.response_template, directory)
+    )
+    order = Order(
+        source=options.source_model,
+        part="model" if weights else "tokenizer",
+        task="text_generation",
+        weight_format=options.weight_format,
+        target_device=options.device,
+        gguf_filename=options.gguf_filename,
+    )
+    model = resolve_order(order, options.models_path, directory, settings)
+    options = replace(options, models_path=str(model))
+    if not weights:
+        return options
+    if options.draft_models_path or options.draft_source_model:
+        order = replace(
+            order,
+            source=options.draft_source_model,
+            target_device=options.draft_device or options.device,
+            gguf_filename="",
+        )
+        draft = resolve_order(order, options.draft_models_path, directory, settings)
+        options = replace(options, draft_models_path=str(draft))
+    adapters = (resolve_adapter(adapter, directory, settings) for adapter in options.lora_adapter)
+    return replace(options, lora_adapter=tuple(adapters))
+
+
+def resolve_model(
+    models_path: str,
+    source_model: str,
+    directory: Path,
+    settings: Settings,
+    *,
+    weight_format: str = "int8",
+    task: Task | None = None,
+) -> Path:
+    """The model's folder or GGUF file, fetched from `source_model` if it is missing. Blocks."""
+    order = Order(source=source_model, weight_format=weight_format, task=task)
+    return resolve_order(order, models_path, directory, settings)
+
+
+def resolve_order(
+    order: Order, models_path: str, directory: Path, settings: Settings, *, overwrite: bool = False
+) -> Path:
+    if not order.source and not models_path:
+        raise LoadError("No model is named. Set models_path, source_model or both.")
+    order = replace(order, source=locate_source(order.source, directory))
+    if models_path:
+        folder = model_location(models_path, directory, settings)
+    else:
+        folder = folder_in_store(order, default_store(settings))
+    if not order.source:
+        return find_model(folder / order.gguf_filename if folder.is_dir() else folder)
+    if folder.suffix.lower() == ".gguf":
+        order = replace(order, gguf_filename=order.gguf_filename or folder.name)
+        folder = folder.parent
+    if order.part == "tokenizer" and not order.gguf_filename and not holds(folder, order):
+        folder = folder.with_name(f"{folder.name}-tokenizer")
+    return find_model(fetch(order, folder, overwrite=overwrite))
+
+
+def locate_source(source: str, directory: Path) -> str:
+    """A source is a path if there is one by that name, else a hub id, or its page's address."""
+    source = source.strip().removeprefix("https://huggingface.co/")
+    if source and ((path := absolute(source, directory)).exists() or source[0] in "./~"):
+        return str(path)
+    return source.rstrip("/")
+
+
+def folder_in_store(order: Order, store: Path) -> Path:
+    """Where `ovserve pull` or OVMS has put this model, else `NAME-FORMAT`."""
+    pulled = store / order.source
+    if _HUB_ID.fullmatch(order.source) and holds(pulled, order):
+        record = read_record(pulled)
+        if record is None or record.weight_format in (None, order.weight_format):
+            return pulled
+    name = Path(order.source).name
+    if order.gguf_filename:
+        return store / f"{name}-gguf"
+    return store / f"{name}-{order.weight_format}{recipe_for(order.target_device).folder_suffix}"
+
+
+def resolve_adapter(adapter: LoraAdapter, directory: Path, settings: Settings) -> LoraAdapter:
+    path = model_location(adapter.path, directory, settings)
+    if not adapter.path or not path.exists():
+        if not _HUB_ID.fullmatch(adapter.path) or path.parent.exists():
+            raise LoadError(
+                f"The adapter {adapter.name!r} is not at {path}. "
+                "Name a PEFT folder, a safetensors file or a Hugging Face id."
+            )
+        folder = default_store(settings) / f"{adapter.path.replace('/', '--')}-lora"
+        path = fetch(Order(source=adapter.path, part="adapter"), folder)
+    return replace(adapter, path=str(path))
+
+
+def _response_template(value: str, directory: Path) -> str:
+    if not value or value.lstrip().startswith("{"):
+        return value
+    return json.dumps(read_json(absolute(value, directory), dict[str, Any]))

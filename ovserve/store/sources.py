@@ -1,0 +1,127 @@
+"""Where a model's files come from: a folder on this machine, or a Hugging Face repository."""
+
+import glob
+import logging
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Protocol
+
+import huggingface_hub
+from huggingface_hub import errors
+from rich.filesize import decimal
+
+from ovserve.types.errors import LoadError
+
+logger = logging.getLogger(__name__)
+
+
+class Source(Protocol):
+    files: dict[str, int]
+    """The size of each file, by its path with forward slashes."""
+
+    def announce(self, names: Sequence[str]) -> None:
+        """Say what getting these files will cost."""
+
+    def borrow(self, names: Sequence[str]) -> Path:
+        """A folder, not to be changed, that holds at least these files."""
+
+    def copy(self, names: Sequence[str], folder: Path) -> None: ...
+
+
+def open_source(source: str) -> Source:
+    if Path(source).exists() or Path(source).is_absolute():
+        return LocalSource(Path(source))
+    if huggingface_hub.constants.HF_HUB_OFFLINE:
+        with _hub_errors(source):
+            cached = huggingface_hub.snapshot_download(source, local_files_only=True)
+        return LocalSource(Path(cached))
+    return HubSource(source)
+
+
+class LocalSource:
+    def __init__(self, path: Path) -> None:
+        if not path.exists():
+            raise LoadError(f"There is no model at {path}.")
+        self._folder = path if path.is_dir() else path.parent
+        self.files = {
+            file.relative_to(self._folder).as_posix(): file.stat().st_size
+            for file in ([*path.glob("*"), *path.glob("*/*")] if path.is_dir() else [path])
+            if file.is_file()
+        }
+
+    def announce(self, names: Sequence[str]) -> None:
+        pass
+
+    def borrow(self, names: Sequence[str]) -> Path:
+        return self._folder
+
+    def copy(self, names: Sequence[str], folder: Path) -> None:
+        for name in names:
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(self._folder / name, folder / name)
+
+
+class HubSource:
+    def __init__(self, repository: str) -> None:
+        self._repository = repository
+        api = huggingface_hub.HfApi()
+        with _hub_errors(repository):
+            # One revision for every file, even if the repository changes meanwhile.
+            self._revision = api.model_info(repository, timeout=60).sha
+            self.files = {
+                entry.path: entry.size
+                for entry in api.list_repo_tree(repository, recursive=True, revision=self._revision)
+                if isinstance(entry, huggingface_hub.RepoFile)
+            }
+
+    def announce(self, names: Sequence[str]) -> None:
+        size = decimal(sum(self.files[name] for name in names))
+        logger.info("Fetching %s: %s in %d files", self._repository, size, len(names))
+
+    def borrow(self, names: Sequence[str]) -> Path:
+        """Through the hub's own cache, so a second weight format downloads nothing."""
+        return self._download(names, None)
+
+    def copy(self, names: Sequence[str], folder: Path) -> None:
+        self._download(names, folder)
+        shutil.rmtree(folder / ".cache", ignore_errors=True)
+
+    def _download(self, names: Sequence[str], folder: Path | None) -> Path:
+        with _hub_errors(self._repository):
+            return Path(
+                huggingface_hub.snapshot_download(
+                    self._repository,
+                    revision=self._revision,
+                    allow_patterns=[glob.escape(name) for name in names],
+                    local_dir=folder,
+                )
+            )
+
+
+@contextmanager
+def _hub_errors(repository: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.HFValidationError as error:
+        raise LoadError(
+            f"{repository!r} is neither a path that exists nor a Hugging Face id like ORG/NAME."
+        ) from error
+    except errors.GatedRepoError as error:
+        raise LoadError(
+            f"{repository} is gated. Accept its terms on Hugging Face, and set HF_TOKEN."
+        ) from error
+    except errors.RepositoryNotFoundError as error:
+        raise LoadError(
+            f"{repository} is not a path here, and Hugging Face has no such model. "
+            "Check the spelling, or set HF_TOKEN if it is private."
+        ) from error
+    except (
+        Exception
+    ) as error:  # The client's major versions raise different HTTP libraries' errors.
+        reason = " ".join(str(error).split()) or type(error).__name__
+        raise LoadError(
+            f"Cannot fetch {repository} from {huggingface_hub.constants.ENDPOINT}: {reason} "
+            "(HF_ENDPOINT, HF_TOKEN and HTTPS_PROXY are honoured)."
+        ) from error
