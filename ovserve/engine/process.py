@@ -1,0 +1,171 @@
+"""One worker process, as the front sees it."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, Self, cast
+
+from msgspec import Struct
+
+from ovserve.engine import channel
+from ovserve.engine.platform_calls import OWN_PROCESS_GROUP, was_killed
+from ovserve.types import LoadError
+
+logger = logging.getLogger(__name__)
+
+_STDIN, _STDOUT, _STDERR = range(3)
+_WATCH_TICKS = 4
+_LONGEST_LINE = 1 << 16
+
+
+class Death(Struct, frozen=True):
+    reason: str
+    killed: bool = False
+    """From outside: by an operator, or by the system for want of memory."""
+    suspects: frozenset[int] = frozenset()
+
+
+class WorkerProcess(asyncio.SubprocessProtocol):
+    """Talks over the standard streams: the one kind of pipe that asyncio has on every system."""
+
+    _transport: asyncio.SubprocessTransport
+
+    def __init__(self, on_report: Callable[[channel.Report], None]) -> None:
+        self.pid: int | None = None
+        self._on_report = on_report
+        self._frames = channel.FrameReader()
+        self._before_greeting: bytes | None = b""
+        self._unfinished_line = b""
+        self._failure: channel.Failure | None = None
+        self._owes_report = False
+        self._silent_ticks = 0
+        self._loaded_or_exited = asyncio.Event()
+        self._exited = asyncio.Event()
+        self._drained = asyncio.Event()
+
+    @classmethod
+    async def start(
+        cls, load: Callable[[], Any], on_report: Callable[[channel.Report], None]
+    ) -> Self:
+        """Returns once `load()` has returned in the worker, or raises `LoadError`."""
+        _, worker = await asyncio.get_running_loop().subprocess_exec(
+            lambda: cls(on_report),
+            *(sys.executable, "-P", "-u", "-m", "ovserve.engine.worker", str(os.getpid())),
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+            # Ctrl-C must reach only the front, which drains first.
+            **OWN_PROCESS_GROUP,
+        )
+        try:
+            worker._write(channel.Load(load, _log_levels()))
+            await worker._loaded_or_exited.wait()
+            if worker.pid is None:
+                raise LoadError((await worker._death()).reason)
+        except BaseException:
+            await worker.stop()
+            raise
+        return worker
+
+    @property
+    def alive(self) -> bool:
+        return self._failure is None and not self._exited.is_set()
+
+    def send(self, command: channel.Submit | channel.Cancel) -> None:
+        self._owes_report = True
+        self._write(command)
+
+    async def watch(self, step_timeout: float, has_jobs: Callable[[], bool]) -> Death:
+        """Wait until the worker dies, and kill it if it stops making progress."""
+        # Counted in ticks, so that a front that was itself paused does not blame the worker.
+        while self._silent_ticks <= _WATCH_TICKS:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(step_timeout / _WATCH_TICKS):
+                    await self._exited.wait()
+                return await self._death()
+            if self._owes_report or has_jobs():
+                self._silent_ticks += 1
+        self._give_up(f"The engine made no progress for {step_timeout:g} seconds.")
+        return await self._death()
+
+    async def stop(self) -> None:
+        self._give_up("The engine was closed.")
+        try:
+            await self._death()
+        finally:
+            self._transport.close()
+
+    def _give_up(self, reason: str) -> None:
+        self._failure = self._failure or channel.Failure(reason)
+        with contextlib.suppress(ProcessLookupError):
+            self._transport.kill()
+
+    async def _death(self) -> Death:
+        await self._exited.wait()
+        # Its last words may be unread, but a child of its own could hold the pipes open.
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(1):
+                await self._drained.wait()
+        if self._failure:
+            return Death(self._failure.reason, suspects=self._failure.suspects)
+        code = self._transport.get_returncode() or 0
+        if was_killed(code):
+            return Death(f"The engine was killed (code {code}), perhaps for want of memory.", True)
+        return Death(f"The engine crashed (code {code}).")
+
+    def _write(self, message: Struct) -> None:
+        pipe = cast(asyncio.WriteTransport, self._transport.get_pipe_transport(_STDIN))
+        if self.alive and not pipe.is_closing():
+            pipe.write(channel.frame(message))
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.SubprocessTransport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._drained.set()
+
+    def process_exited(self) -> None:
+        self._exited.set()
+        self._loaded_or_exited.set()
+
+    def pipe_data_received(self, fd: int, data: bytes | str) -> None:
+        assert isinstance(data, bytes)
+        if fd == _STDERR:
+            self._log_output(data)
+            return
+        if self._before_greeting is not None:
+            seen = self._before_greeting + data
+            _, greeting, data = seen.partition(channel.GREETING)
+            self._before_greeting = None if greeting else seen
+        try:
+            for message in self._frames.feed(data):
+                self._receive(message)
+        except Exception:
+            logger.exception("Could not take a message from the engine")
+            self._give_up("The engine sent a message that could not be used.")
+
+    def _receive(self, message: object) -> None:
+        match message:
+            case channel.Report() if self._failure is None:
+                self._silent_ticks = 0
+                self._owes_report = message.busy
+                self._on_report(message)
+            case channel.Log(name, level, text):
+                logging.getLogger(name).log(level, "%s", text)
+            case channel.Loaded(pid):
+                self.pid = pid
+                self._loaded_or_exited.set()
+            case channel.Failure():
+                self._failure = message
+
+    def _log_output(self, data: bytes) -> None:
+        *lines, rest = (self._unfinished_line + data).split(b"\n")
+        self._unfinished_line = rest[-_LONGEST_LINE:]
+        for line in filter(bytes.strip, lines):
+            logger.info("The engine printed %r", line.decode(errors="replace").rstrip())
+
+
+def _log_levels() -> dict[str, int]:
+    names = ["", *logging.root.manager.loggerDict]
+    return {name: level for name in names if (level := logging.getLogger(name).level)}

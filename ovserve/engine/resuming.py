@@ -1,0 +1,49 @@
+"""How a job goes on in another engine after its own was lost."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from ovserve.types import Job, RequestError, Status, TokenBatch
+
+
+def resume(job: Job, delivered: Sequence[int]) -> Job:
+    """The job that generates what follows `delivered`, all the tokens that `job` has given.
+
+    Raises `RequestError` if what follows would not be what the client asked for.
+    """
+    if not delivered:
+        return job
+    if obstacle := _state_lost(job):
+        raise RequestError(
+            f"The engine restarted, and an answer that uses {obstacle} cannot be resumed. "
+            "Send the request again.",
+            status=Status.UNAVAILABLE,
+            code="engine_restarted",
+        )
+    sampling = replace(
+        job.sampling,
+        max_tokens=max(job.sampling.max_tokens - len(delivered), 0),
+        min_tokens=max(job.sampling.min_tokens - len(delivered), 0),
+        prompt_logprobs=False,
+    )
+    return replace(job, token_ids=(*job.token_ids, *delivered), sampling=sampling)
+
+
+def as_later_batch(batch: TokenBatch) -> TokenBatch:
+    """A resumed job's first batch, without what only a choice's first batch may hold."""
+    return replace(batch, cached_tokens=0, queue_seconds=0.0, prompt_logprobs=())
+
+
+def _state_lost(job: Job) -> str | None:
+    """The feature whose state cannot be rebuilt from the tokens alone."""
+    sampling = job.sampling
+    if job.grammar is not None:
+        return "structured output"
+    if sampling.beams > 1:
+        return "beam search"
+    if sampling.seed is not None and sampling.temperature > 0:
+        return "a seed"
+    if sampling.frequency_penalty or sampling.presence_penalty or sampling.repetition_penalty != 1:
+        return "penalties"
+    return None

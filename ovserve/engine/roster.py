@@ -1,0 +1,133 @@
+"""The jobs that a supervisor answers for, and which of them is to blame when a worker dies.
+
+A death is a strike against every job that could have caused it. Jobs with two strikes return to
+the next worker one at a time, each on trial until it has given some results. A job fails only
+when the worker dies with no other suspect, so a bystander never does.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+from ovserve.engine.process import Death
+from ovserve.types import RequestError, Status
+
+_STRIKES_FOR_TRIAL = 2
+_STRIKES_TO_FAIL = 3
+_KILLS_PER_STRIKE = 3
+"""A kill is seldom a job's fault, but the system does kill a worker that a job runs out of memory.
+So kills count only in a row, with no result between them."""
+
+
+class Ticket(ABC):
+    """One job, and the reader who waits for it."""
+
+    id = -1
+    strikes = 0
+    fruitless_kills = 0
+
+    @abstractmethod
+    def remaining_job(self) -> object:
+        """What a worker has yet to do. Raises `RequestError` if it cannot be taken up again."""
+
+    @abstractmethod
+    def deliver(self, result: Any) -> bool:
+        """Pass a result to the reader, and tell whether it was the last."""
+
+    @abstractmethod
+    def fail(self, error: RequestError) -> None: ...
+
+
+class Roster:
+    def __init__(self) -> None:
+        self.sent: dict[int, Ticket] = {}
+        self._held: dict[int, Ticket] = {}
+        self._ids = count()
+        self._on_trial: Ticket | None = None
+        self._results_to_acquit = 0
+
+    def __len__(self) -> int:
+        return len(self.sent) + len(self._held)
+
+    def add(self, ticket: Ticket) -> None:
+        ticket.id = next(self._ids)
+        self._held[ticket.id] = ticket
+
+    def remove(self, ticket: Ticket) -> bool:
+        """Tells whether the worker has the job."""
+        if ticket is self._on_trial:
+            self._on_trial = None
+        self._held.pop(ticket.id, None)
+        return self.sent.pop(ticket.id, None) is not None
+
+    def release(self) -> Iterator[Ticket]:
+        """The held jobs that may go to the worker now."""
+        while self._held and self._on_trial is None:
+            ticket = self._held.pop(next(iter(self._held)))
+            self.sent[ticket.id] = ticket
+            if ticket.strikes >= _STRIKES_FOR_TRIAL:
+                self._on_trial = ticket
+                # Ever longer trials catch a job that does its harm late.
+                self._results_to_acquit = 4 ** (ticket.strikes - 1)
+            yield ticket
+
+    def deliver(self, job_id: int, result: object) -> None:
+        ticket = self.sent.get(job_id)
+        if ticket is None:
+            return
+        if isinstance(result, RequestError):
+            self._fail(ticket, result)
+        elif ticket.deliver(result):
+            self.remove(ticket)
+        elif ticket is self._on_trial:
+            self._results_to_acquit -= 1
+            if not self._results_to_acquit:
+                self._on_trial = None
+        ticket.fruitless_kills = 0
+
+    def recall(self, death: Death, just_cancelled: set[int]) -> None:
+        """Take back a dead worker's jobs, and fail those that cannot go to the next."""
+        suspects = death.suspects or {*self.sent, *just_cancelled}
+        struck = [t for t in self.sent.values() if t.id in suspects and _strike(t, death)]
+        tickets = sorted(self._tickets(), key=self._turn)
+        self.sent, self._held, self._on_trial = {}, {t.id: t for t in tickets}, None
+
+        if len(suspects) == 1 and struck and struck[0].strikes >= _STRIKES_TO_FAIL:
+            message = "This request made the engine fail repeatedly, so it was stopped."
+            self._fail(
+                struck[0], RequestError(message, status=Status.INTERNAL, code="engine_failed")
+            )
+            for ticket in tickets:
+                ticket.strikes = 0
+        for ticket in tickets:
+            try:
+                if ticket.id in self._held:
+                    ticket.remaining_job()
+            except RequestError as error:
+                self._fail(ticket, error)
+
+    def fail_all(self, message: str) -> None:
+        for ticket in self._tickets():
+            self._fail(ticket, RequestError(message, status=Status.UNAVAILABLE))
+
+    def _tickets(self) -> list[Ticket]:
+        return [*self.sent.values(), *self._held.values()]
+
+    def _turn(self, ticket: Ticket) -> tuple[bool, bool, int]:
+        """The job whose trial ended in a death goes first, and so runs alone."""
+        return ticket is not self._on_trial, ticket.strikes < _STRIKES_FOR_TRIAL, ticket.id
+
+    def _fail(self, ticket: Ticket, error: RequestError) -> None:
+        self.remove(ticket)
+        ticket.fail(error)
+
+
+def _strike(ticket: Ticket, death: Death) -> bool:
+    """Count a death against a suspect, and tell whether that made a strike."""
+    if death.killed:
+        ticket.fruitless_kills += 1
+        if ticket.fruitless_kills % _KILLS_PER_STRIKE:
+            return False
+    ticket.strikes += 1
+    return True

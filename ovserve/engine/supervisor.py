@@ -1,0 +1,180 @@
+"""Keeps a worker process running, and carries its jobs over to the next when it dies."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Self
+
+from msgspec.structs import replace
+
+from ovserve.engine import channel
+from ovserve.engine.backend import Backend, EngineConfig
+from ovserve.engine.interface import Engine, EngineStats, Generation, Service
+from ovserve.engine.process import WorkerProcess
+from ovserve.engine.roster import Roster, Ticket
+from ovserve.engine.token_stream import TokenStream
+from ovserve.types import Job, LoadError, RequestError, Status
+
+logger = logging.getLogger(__name__)
+
+RESTART_DELAYS = (0, 0.1, 0.25, 0.5, 1, 2, 5, 10)
+"""Seconds, by the number of workers in a row that gave no result."""
+FAILED_STARTS_TO_GIVE_UP = 3
+"""Then requests stop waiting. The supervisor keeps trying."""
+MIN_RELOAD_TIMEOUT = 60.0
+
+
+class Supervisor(Service):
+    """Runs a backend of any kind of job. A subclass makes tickets of its requests."""
+
+    def __init__(self, load: Callable[[], Any], *, max_queue: int, step_timeout: float) -> None:
+        self._load = load
+        self._max_queue = max_queue
+        self._step_timeout = step_timeout
+        self._roster = Roster()
+        self._worker: WorkerProcess | None = None
+        self._supervising: asyncio.Task[None] | None = None
+        self._refusal: str | None = None
+        self._started: set[int] = set()
+        self._just_cancelled: set[int] = set()
+        self._stats = EngineStats()
+        self._drafted_by_past_workers = 0
+        self._restarts = 0
+        self._fruitless_starts = 0
+
+    async def open(self) -> Self:
+        """Start the first worker, or raise `LoadError`."""
+        began = time.monotonic()
+        self._worker = await WorkerProcess.start(self._load, self._on_report)
+        reload_timeout = max(MIN_RELOAD_TIMEOUT, 10 * (time.monotonic() - began))
+        self._supervising = asyncio.create_task(self._supervise(self._worker, reload_timeout))
+        return self
+
+    @property
+    def ready(self) -> bool:
+        return self._worker is not None and self._worker.alive
+
+    @property
+    def pid(self) -> int | None:
+        """The worker's process id; None while there is none."""
+        return self._worker.pid if self._worker and self._worker.alive else None
+
+    def stats(self) -> EngineStats:
+        running = len(self._started & self._roster.sent.keys())
+        return replace(
+            self._stats,
+            running=running,
+            waiting=len(self._roster) - running,
+            drafted_tokens=self._drafted_by_past_workers + self._stats.drafted_tokens,
+            restarts=self._restarts,
+        )
+
+    async def close(self) -> None:
+        self._refuse("The model is being unloaded.")
+        if self._supervising:
+            self._supervising.cancel()
+            await asyncio.wait([self._supervising])
+        if self._worker:
+            await self._worker.stop()
+
+    def _enqueue(self, tickets: Sequence[Ticket]) -> None:
+        if self._refusal:
+            raise RequestError(self._refusal, status=Status.UNAVAILABLE)
+        # An idle engine takes any request: one larger than the queue could otherwise never run.
+        if self._roster and self.stats().waiting + len(tickets) > self._max_queue:
+            message = "Too many requests are waiting for this model. Try again shortly."
+            raise RequestError(message, status=Status.OVERLOADED, code="queue_full")
+        for ticket in tickets:
+            self._roster.add(ticket)
+        self._dispatch()
+
+    def _cancel(self, ticket: Ticket) -> None:
+        if self._roster.remove(ticket) and self._worker:
+            self._just_cancelled.add(ticket.id)
+            self._worker.send(channel.Cancel(ticket.id))
+        self._dispatch()
+
+    def _dispatch(self) -> None:
+        if self._worker and self._worker.alive and not self._refusal:
+            for ticket in self._roster.release():
+                self._worker.send(channel.Submit(ticket.id, ticket.remaining_job()))
+
+    def _on_report(self, report: channel.Report) -> None:
+        self._started, self._stats = report.started, report.stats
+        self._just_cancelled.clear()
+        if report.outcomes:
+            self._fruitless_starts = 0
+        for job_id, result in report.outcomes:
+            self._roster.deliver(job_id, result)
+        self._dispatch()
+
+    def _refuse(self, message: str) -> None:
+        self._refusal = message
+        self._roster.fail_all(message)
+
+    async def _supervise(self, worker: WorkerProcess, reload_timeout: float) -> None:
+        while True:
+            death = await worker.watch(self._step_timeout, lambda: bool(self._roster.sent))
+            logger.error("%s Restarting it, with %d jobs waiting.", death.reason, len(self._roster))
+            await worker.stop()
+            self._worker = None
+            self._restarts += 1
+            self._drafted_by_past_workers += self._stats.drafted_tokens
+            self._started, self._stats = set(), EngineStats()
+            self._roster.recall(death, self._just_cancelled)
+            self._just_cancelled.clear()
+
+            self._worker = worker = await self._restart(reload_timeout)
+            self._refusal = None
+            logger.info("The engine is back.")
+            self._dispatch()
+
+    async def _restart(self, reload_timeout: float) -> WorkerProcess:
+        failures = 0
+        while True:
+            await asyncio.sleep(
+                RESTART_DELAYS[min(self._fruitless_starts, len(RESTART_DELAYS) - 1)]
+            )
+            self._fruitless_starts += 1
+            try:
+                async with asyncio.timeout(reload_timeout):
+                    return await WorkerProcess.start(self._load, self._on_report)
+            except TimeoutError:
+                logger.error("The engine did not load within %.0f seconds.", reload_timeout)
+            except (LoadError, OSError) as error:
+                logger.error("The engine could not restart: %s", error)
+            failures += 1
+            if failures == FAILED_STARTS_TO_GIVE_UP:
+                self._refuse("The model's engine has failed and could not be restarted yet.")
+
+
+def load_backend(config: EngineConfig) -> Backend:
+    # Imported here, in the worker, so that a front need not load GenAI for it.
+    from ovserve.engine import loading
+
+    return loading.load_backend(config)
+
+
+class WorkerEngine(Supervisor, Engine):
+    """A language model in a process of its own, since a step holds the GIL and can crash."""
+
+    @classmethod
+    async def start(
+        cls,
+        config: EngineConfig,
+        *,
+        max_queue: int,
+        step_timeout: float,
+        load: Callable[[EngineConfig], Backend] = load_backend,
+    ) -> Self:
+        """`load` runs in the worker, so it must be importable, or a `partial` of such."""
+        return await cls(
+            partial(load, config), max_queue=max_queue, step_timeout=step_timeout
+        ).open()
+
+    def submit(self, jobs: Sequence[Job]) -> Generation:
+        stream = TokenStream(jobs, self._cancel)
+        self._enqueue(stream.tickets)
+        return stream

@@ -1,0 +1,98 @@
+"""A request's token batches, on their way from a worker to their reader."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Self
+
+from ovserve.engine.interface import Generation
+from ovserve.engine.resuming import as_later_batch, resume
+from ovserve.engine.roster import Ticket
+from ovserve.types import Job, RequestError, Status, TokenBatch
+
+MAX_UNREAD_BATCHES = 8192
+"""For each job. The engine never waits for a reader, so one that is this far behind is dropped."""
+
+
+class JobTicket(Ticket):
+    def __init__(self, job: Job, stream: "TokenStream") -> None:
+        self.open_choices = set(range(job.choice, job.choice + job.sequences))
+        self._job = job
+        self._stream = stream
+        self._delivered: list[int] = []
+        self._resumed = False
+
+    def remaining_job(self) -> Job:
+        self._resumed = bool(self._delivered)
+        return resume(self._job, self._delivered)
+
+    def deliver(self, result: TokenBatch) -> bool:
+        if self._resumed:
+            result, self._resumed = as_later_batch(result), False
+        if result.choice in self.open_choices:
+            self._delivered += result.token_ids
+            if result.finish:
+                self.open_choices.remove(result.choice)
+            self._stream.put(result)
+        return not self.open_choices
+
+    def fail(self, error: RequestError) -> None:
+        self._stream.fail(error)
+
+
+class TokenStream(Generation):
+    def __init__(self, jobs: Sequence[Job], cancel: Callable[[Ticket], None]) -> None:
+        self.tickets = [JobTicket(job, self) for job in jobs]
+        self._cancel = cancel
+        self._open = {choice: t for t in self.tickets for choice in t.open_choices}
+        self._unread: deque[TokenBatch] = deque()
+        self._max_unread = MAX_UNREAD_BATCHES * len(jobs)
+        self._error: RequestError | None = None
+        self._changed = asyncio.Event()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> TokenBatch:
+        while not self._unread:
+            if self._error:
+                raise self._error
+            if not self._open:
+                raise StopAsyncIteration
+            self._changed.clear()
+            await self._changed.wait()
+        return self._unread.popleft()
+
+    def stop(self, choice: int) -> None:
+        self._unread = deque(batch for batch in self._unread if batch.choice != choice)
+        self._end_choice(choice)
+
+    def close(self) -> None:
+        self._unread.clear()
+        self._end_all_choices()
+
+    def put(self, batch: TokenBatch) -> None:
+        self._unread.append(batch)
+        if batch.finish:
+            del self._open[batch.choice]
+        self._changed.set()
+        if len(self._unread) > self._max_unread:
+            self._unread.clear()
+            message = "The answer was not being read, so it was stopped."
+            self.fail(RequestError(message, status=Status.TIMEOUT))
+
+    def fail(self, error: RequestError) -> None:
+        """The reader gets the batches so far, then the error."""
+        self._error = self._error or error
+        self._end_all_choices()
+
+    def _end_all_choices(self) -> None:
+        for choice in list(self._open):
+            self._end_choice(choice)
+
+    def _end_choice(self, choice: int) -> None:
+        if ticket := self._open.pop(choice, None):
+            ticket.open_choices.remove(choice)
+            if not ticket.open_choices:
+                self._cancel(ticket)
+        self._changed.set()

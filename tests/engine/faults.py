@@ -1,0 +1,134 @@
+"""Scripts and loaders that misbehave in a worker, and helpers for watching the result."""
+
+import asyncio
+import ctypes
+import logging
+import math
+import os
+import sys
+import time
+from contextlib import asynccontextmanager
+from functools import partial
+from itertools import count
+
+import psutil
+
+from ovserve.engine.supervisor import WorkerEngine
+from ovserve.types import Job, LoadError, RequestError, Sampling
+from tests.scripted import CONFIG, Pause, ScriptedBackend, counting
+
+# A prompt's first token chooses what its job does.
+PLAIN, SLOW, STALL, REFUSE, RAISE, CRASH, HANG, EXHAUST, CRASH_LATE, TALK = range(10)
+
+
+def job(kind=PLAIN, max_tokens=5, *, choice=0, grammar=None, sequences=1, **sampling):
+    """Its answer counts from 101."""
+    sampling = Sampling(max_tokens=max_tokens, **sampling)
+    return Job(
+        token_ids=(kind, 100),
+        sampling=sampling,
+        choice=choice,
+        grammar=grammar,
+        sequences=sequences,
+    )
+
+
+def answer(length):
+    return list(range(101, 101 + length))
+
+
+def crash():
+    os._exit(3)
+
+
+def hold_the_gil():
+    logging.getLogger("tests").warning("holding the GIL")
+    if sys.platform == "win32":
+        ctypes.PyDLL("kernel32").Sleep(600_000)
+    else:
+        ctypes.PyDLL(None).sleep(600)
+
+
+def lose_the_device():
+    raise RuntimeError("device lost at /secret/path")
+
+
+def talk():
+    print("from print")
+    os.write(1, b"\xff from descriptor 1\n")
+    logging.getLogger("ovserve.test").debug("at %s", "debug")
+    logging.getLogger("other").debug("unwanted")
+
+
+def misbehave(job):
+    kind = job.token_ids[0]
+    if kind == STALL:
+        yield Pause(math.inf)
+    if kind == REFUSE:
+        yield RequestError("No room.", param="max_tokens")
+    faults = {
+        RAISE: lose_the_device,
+        CRASH: crash,
+        HANG: hold_the_gil,
+        EXHAUST: lambda: psutil.Process().kill(),
+        TALK: talk,
+    }
+    if kind in faults:
+        yield faults[kind]
+    for produced, token in zip(count(), counting(job)):
+        if kind == CRASH_LATE and produced == 10:
+            yield crash
+        if kind == SLOW:
+            yield Pause(0.002)
+        yield token
+
+
+def load_unless_told(config, orders):
+    """Obeys the file `orders`, which a test changes between starts."""
+    while (order := orders.read_text()) == "wait":
+        orders.with_name("waiting").write_text(str(os.getpid()))
+        time.sleep(0.01)
+    if order == "refuse":
+        raise LoadError("The weights are missing.")
+    if order == "raise":
+        raise KeyError("surprise")
+    if order == "crash":
+        crash()
+    return ScriptedBackend(config, misbehave)
+
+
+@asynccontextmanager
+async def started(script=misbehave, *, load=None, max_queue=512, step_timeout=300, **backend):
+    load = load or partial(ScriptedBackend, script=script, **backend)
+    engine = await WorkerEngine.start(
+        CONFIG, max_queue=max_queue, step_timeout=step_timeout, load=load
+    )
+    try:
+        yield engine
+    finally:
+        await engine.close()
+
+
+async def until(condition):
+    async with asyncio.timeout(120):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.002)
+
+
+async def tokens(generation):
+    return [token async for batch in generation for token in batch.token_ids]
+
+
+async def kill_worker(engine):
+    """Returns once the engine has noticed."""
+    await until(lambda: engine.ready)
+    restarts = engine.stats().restarts
+    psutil.Process(engine.pid).kill()
+    await until(lambda: engine.stats().restarts > restarts)
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

@@ -1,0 +1,50 @@
+"""The node that gives a graph a scripted engine. `write_scripted_graph` puts it beside a graph."""
+
+from functools import partial
+
+from msgspec import Struct
+from ovserve.graph import Calculator, SideInput, SideOutput
+
+from ovserve.chat.model import ChatModel
+from ovserve.engine.interface import Engine
+from ovserve.engine.supervisor import WorkerEngine
+from ovserve.types import Settings
+from tests.scripted import CONFIG, Say, ScriptedBackend, ScriptedEngine
+
+
+class ScriptedOptions(Struct, frozen=True):
+    text: str = "Hello from a script."
+    repeat: bool = False
+    """Say it over and over, up to `max_tokens`."""
+    first_token_seconds: float = 0.0
+    token_seconds: float = 0.0
+    in_worker: bool = False
+    """Use a real worker process and supervisor."""
+
+
+class ScriptedEngineCalculator(Calculator):
+    options: ScriptedOptions
+    settings = SideInput(Settings, ambient=True)
+    model = SideInput(ChatModel)
+    engine = SideOutput(Engine)
+
+    loaded = None
+
+    async def load(self):
+        options, settings = self.options, self.settings.value
+        tokens = self.model.value.tokenizer.encode(options.text)
+        script = Say(tokens, options.repeat, options.first_token_seconds, options.token_seconds)
+        if options.in_worker:
+            self.loaded = await WorkerEngine.start(
+                CONFIG,
+                max_queue=settings.max_queue,
+                step_timeout=settings.step_timeout,
+                load=partial(ScriptedBackend, script=script),
+            )
+        else:
+            self.loaded = ScriptedEngine(script)
+        yield self.engine(self.loaded)
+
+    async def unload(self):
+        if self.loaded:
+            await self.loaded.close()
