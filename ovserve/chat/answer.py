@@ -1,0 +1,102 @@
+"""Turns the text of all of a request's choices into its one stream of events."""
+
+import secrets
+import string
+from collections.abc import Callable
+
+from ovserve.chat.formats import Format
+from ovserve.chat.parsing.reader import Reader
+from ovserve.types import Event, Finish, Prompt, Start, Text, TextPiece, Token, Tokens, Usage
+
+# Mistral's chat templates refuse any other kind of id.
+_ID_ALPHABET = string.ascii_letters + string.digits
+_ID_LENGTH = 9
+
+
+class Answer:
+    def __init__(
+        self, format: Format, prompt: Prompt, piece: Callable[[int], bytes] | None = None
+    ) -> None:
+        """`piece` gives a token's bytes, for the log-probabilities of an echoed prompt."""
+        self._format = format
+        self._prompt = prompt
+        self._piece = piece
+        self._readers: dict[int, Reader | None] = {}
+        self._unfinished = sum(job.sequences for job in prompt.jobs)
+        self._prompt_tokens = sum(len(encoded.token_ids) for encoded in prompt.inputs)
+        self._cached_tokens: dict[int, int] = {}
+        self._completion_tokens = 0
+        self._accepted_tokens = 0
+        self._call_ids = {
+            call.id for message in prompt.request.messages for call in message.tool_calls
+        }
+
+    def feed(self, piece: TextPiece) -> list[Event]:
+        batch = piece.batch
+        events = [] if batch.choice in self._readers else self._begin(piece)
+        self._completion_tokens += len(batch.token_ids)
+        self._accepted_tokens += batch.accepted_tokens
+        if piece.tokens:
+            events.append(Tokens(piece.tokens, batch.choice))
+        if reader := self._readers[batch.choice]:
+            events += reader.feed(piece.text, len(batch.token_ids))
+        elif piece.text:
+            events.append(Text(piece.text, batch.choice))
+        if piece.finish:
+            events += self._end(piece)
+        return events
+
+    def _begin(self, piece: TextPiece) -> list[Event]:
+        request, batch = self._prompt.request, piece.batch
+        events: list[Event] = []
+        if not self._readers:
+            events.append(Start(self._prompt_tokens, batch.cached_tokens))
+        # A prompt counts once however many choices it has, and so do its cached tokens.
+        index = batch.choice // request.n
+        self._cached_tokens.setdefault(index, batch.cached_tokens)
+        encoded = self._prompt.inputs[index]
+        self._readers[batch.choice] = self._format.reader(
+            request, encoded.text, batch.choice, self._new_call_id
+        )
+        if request.echo:
+            if self._piece and self._prompt.jobs[0].sampling.prompt_logprobs:
+                logprobs = dict(enumerate(batch.prompt_logprobs, start=1))
+                tokens = (
+                    Token(token_id, self._piece(token_id), logprobs.get(position))
+                    for position, token_id in enumerate(encoded.token_ids)
+                )
+                events.append(Tokens(tuple(tokens), batch.choice))
+            events.append(Text(encoded.text, batch.choice))
+        return events
+
+    def _end(self, piece: TextPiece) -> list[Event]:
+        choice = piece.batch.choice
+        events: list[Event] = []
+        reader = self._readers[choice]
+        if reader:
+            events += reader.finish(cut=piece.finish == "length" or piece.stop_string is not None)
+        if piece.finish == "length":
+            events.append(Finish("length", choice))
+        else:
+            called = reader and reader.calls
+            events.append(Finish("tool_calls" if called else "stop", choice, piece.stop_string))
+        self._unfinished -= 1
+        if not self._unfinished:
+            events.append(self._usage())
+        return events
+
+    def _usage(self) -> Usage:
+        return Usage(
+            prompt_tokens=self._prompt_tokens,
+            completion_tokens=self._completion_tokens,
+            cached_tokens=sum(self._cached_tokens.values()),
+            reasoning_tokens=sum(r.reasoning_tokens for r in self._readers.values() if r),
+            accepted_prediction_tokens=self._accepted_tokens,
+        )
+
+    def _new_call_id(self) -> str:
+        while True:
+            call_id = "".join(secrets.choice(_ID_ALPHABET) for _ in range(_ID_LENGTH))
+            if call_id not in self._call_ids:
+                self._call_ids.add(call_id)
+                return call_id

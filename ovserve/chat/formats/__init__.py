@@ -1,0 +1,108 @@
+"""Chooses how a model's output is read: by its own `response_template`, or a built-in one."""
+
+import logging
+from typing import Any
+
+import msgspec
+
+from ovserve.chat.formats.family import Family, families
+from ovserve.chat.formats.format import Format
+from ovserve.chat.parsing.contents import Content
+from ovserve.chat.parsing.reader import CONTENT, THINKING, TOOL_CALLS
+from ovserve.chat.parsing.template import load_template
+from ovserve.types import LoadError, ModelInfo
+
+__all__ = ["Format", "select_format"]
+
+logger = logging.getLogger(__name__)
+
+OWN = "hf"
+FALLBACK = "hermes3"
+_OPTIONS = {TOOL_CALLS: "tool_parser", THINKING: "reasoning_parser"}
+_FIELD_ALIASES = {"reasoning_content": THINKING, "reasoning": THINKING}
+
+
+def select_format(
+    info: ModelInfo,
+    *,
+    tool_parser: str = "",
+    reasoning_parser: str = "",
+    response_template: str = "",
+) -> Format:
+    """The arguments after `info` are the graph's options. Raises LoadError."""
+    names = {TOOL_CALLS: tool_parser.strip().lower(), THINKING: reasoning_parser.strip().lower()}
+    # Naming both parsers is the way past a checkpoint's template that cannot be served.
+    overridden = all(name not in ("", OWN) for name in names.values())
+    own = None if overridden else _own_family(info, response_template)
+    calls = _choose(TOOL_CALLS, names[TOOL_CALLS], own, info)
+    thinking = _choose(THINKING, names[THINKING], own or calls, info)
+    chosen = Format(
+        info,
+        calls=calls or _named(TOOL_CALLS, FALLBACK),
+        thinking=thinking,
+        own=own,
+        guessed=calls is None,
+    )
+    logger.info("Output format: %s", chosen.name)
+    return chosen
+
+
+def _choose(field: str, name: str, preferred: Family | None, info: ModelInfo) -> Family | None:
+    if name and name != OWN:
+        return _named(field, name)
+    if preferred and field in preferred.template.fields and name in ("", preferred.name):
+        return preferred
+    if name:
+        raise LoadError(
+            f"{_OPTIONS[field]} is {OWN!r}, but the model has no response_template with a "
+            f"{field!r} field. Leave {_OPTIONS[field]} out, or set response_template."
+        )
+    # A model that is rendered natively may have no chat template, but it has its markers.
+    evidence = "\n".join(info.chat_templates.values() or info.added_tokens)
+    return next((family for family in _with(field) if family.matches(evidence)), None)
+
+
+def _with(field: str) -> list[Family]:
+    return [family for family in families() if field in family.source["fields"]]
+
+
+def _named(field: str, name: str) -> Family:
+    known = {alias: family for family in _with(field) for alias in (family.name, *family.aliases)}
+    if name not in known:
+        choices = ", ".join(sorted([*known, OWN]))
+        raise LoadError(f"{_OPTIONS[field]} {name!r} is unknown. Choose from {choices}.")
+    return known[name]
+
+
+def _own_family(info: ModelInfo, option: str) -> Family | None:
+    if not option and info.response_template is None:
+        return None
+    try:
+        source = _servable(msgspec.json.decode(option) if option else info.response_template)
+    except (ValueError, RecursionError) as error:
+        if option:
+            raise LoadError(f"The option response_template cannot be served: {error}") from None
+        raise LoadError(
+            f"The model's response_template cannot be served: {error}. Replace it with the "
+            "option response_template, or set both tool_parser and reasoning_parser."
+        ) from None
+    return Family(name=OWN, source=source)
+
+
+def _servable(source: Any) -> dict[str, Any]:
+    """The template with its fields under the names that the reader knows."""
+    template = load_template(source)
+    if extra := template.defaults.keys() - {"role"}:
+        raise ValueError(f"a reply has no place for the defaults {', '.join(sorted(extra))}")
+    fields = {}
+    for name, field in template.fields.items():
+        role = _FIELD_ALIASES.get(name, name)
+        if role not in (THINKING, CONTENT, TOOL_CALLS) or role in fields:
+            raise ValueError(
+                f"a reply has no place for the field {name!r}, only for one each of "
+                f"{THINKING}, {CONTENT} and {TOOL_CALLS}"
+            )
+        if role != TOOL_CALLS and (type(field.content) is not Content or field.transform):
+            raise ValueError(f"field {name!r} is streamed, so it must be text with no transform")
+        fields[role] = source["fields"][name]
+    return {**source, "fields": fields}

@@ -1,0 +1,1 @@
+"""The `response_template` language, and the streaming parser that follows it."""
