@@ -55,8 +55,10 @@ def export_model(checkpoint: Path, folder: Path, arguments: list[str]) -> None:
 def convert_tokenizer(checkpoint: Path, folder: Path, order: Order) -> None:
     python = export_python()
     logger.info("Converting the tokenizer")
-    start = "from openvino_tokenizers.cli import main; main()"
-    command = ["convert", str(checkpoint), "--with-detokenizer", "-o", str(folder), *_trust(order)]
+    start = (
+        "from openvino_tokenizers.cli_tools.convert_tokenizer import convert_hf_tokenizer as f; f()"
+    )
+    command = [str(checkpoint), "--with-detokenizer", "-o", str(folder), *_trust(order)]
     run_tool("Converting the tokenizer", [python, "-c", start, *command], folder.parent)
 
 

@@ -46,7 +46,7 @@ def read_gguf_info(path: Path) -> ModelInfo:
     if architecture not in ARCHITECTURES:
         raise LoadError(
             f"{path} has the architecture {architecture!r}, and OpenVINO GenAI reads only "
-            f"{', '.join(ARCHITECTURES)} from GGUF. Export the original model: ovserve export SOURCE."
+            f"{', '.join(ARCHITECTURES)} from GGUF. Use ovserve export on the original."
         )
     try:
         return _describe(path, architecture, metadata)

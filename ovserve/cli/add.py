@@ -1,0 +1,36 @@
+"""List a model's graph in a config.json."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from ovserve.cli.model_flags import add_repository_flag, config_file
+from ovserve.cli.model_graph import repository
+from ovserve.store.locations import absolute
+from ovserve.store.repository import GRAPH_FILE, add_entry
+from ovserve.types.errors import LoadError
+
+
+def configure(parser: ArgumentParser) -> None:
+    names = parser.add_mutually_exclusive_group(required=True)
+    names.add_argument("name", nargs="?", metavar="NAME", help="what clients will call it")
+    names.add_argument("--model_name", help="the same as NAME")
+    parser.add_argument("--model_path", type=Path, help="default: NAME in the repository")
+    parser.add_argument("--config_path", type=Path, help="default: the repository's config.json")
+    add_repository_flag(parser)
+
+
+def run(arguments: Namespace) -> None:
+    name = arguments.name or arguments.model_name
+    config_path = config_file(arguments)
+    # OVMS reads --model_path from the configuration's folder; a shell completes it from here.
+    path = arguments.model_path or name
+    bases = (Path(),) if arguments.model_path else (repository(arguments),)
+    folders = [absolute(path, base) for base in (*bases, config_path.parent)]
+    folder = next((folder for folder in folders if (folder / GRAPH_FILE).is_file()), None)
+    if folder is None:
+        raise LoadError(
+            f"{folders[0]} has no {GRAPH_FILE}. Fetch a model with ovserve pull ORG/NAME, "
+            "or write the graph of one that you have with ovserve pull --model_path DIR."
+        )
+    add_entry(config_path, name, folder)
+    print(f"{config_path} lists {name}")

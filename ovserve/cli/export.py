@@ -1,0 +1,28 @@
+"""Convert a Hugging Face model to OpenVINO format."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from ovserve.cli.model_flags import add_export_flags
+from ovserve.cli.model_graph import order
+from ovserve.store.fetching import fetch, holds
+from ovserve.store.locations import absolute, default_store
+from ovserve.store.resolving import folder_in_store
+from ovserve.types.errors import LoadError
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help="ORG/NAME, or a checkpoint's folder")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="default: NAME-FORMAT in the store")
+    add_export_flags(parser)
+
+
+def run(arguments: Namespace) -> None:
+    wanted = order(arguments, arguments.source)
+    folder = absolute(arguments.out or folder_in_store(wanted, default_store()))
+    if folder.resolve() == Path(wanted.source).resolve():
+        raise LoadError("--out must be another folder than the source.")
+    if holds(folder, wanted) and not arguments.overwrite_models:
+        raise LoadError(f"{folder} already holds a model. Add --overwrite_models to replace it.")
+    model = fetch(wanted, folder, overwrite=bool(arguments.overwrite_models))
+    print(f'Done. Serve it with: ovserve --model_path "{model}"')

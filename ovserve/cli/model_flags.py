@@ -1,0 +1,200 @@
+"""The flags that name one model and set its options, shared by serve, pull and export."""
+
+import shlex
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from pathlib import Path
+from typing import Any, get_args, get_type_hints
+
+from ovserve.cli.model_graph import describe, obtain, repository
+from ovserve.store.locations import absolute
+from ovserve.store.repository import CONFIG_FILE, GRAPH_FILE
+from ovserve.store.resolving import locate_source
+from ovserve.store.tasks import Task
+from ovserve.types import LlmOptions
+from ovserve.types.errors import LoadError
+from ovserve.types.options import LoraAdapter
+
+_OVMS_MODES = {
+    "--pull": ["pull"],
+    "--configure": ["pull"],
+    "--list_models": ["list"],
+    "--add_to_config": ["add"],
+    "--remove_from_config": ["remove", "--keep_files"],
+}
+
+
+def add_model_flags(parser: ArgumentParser) -> None:
+    """A flag that is not given is None."""
+    group = parser.add_argument_group("one model")
+    group.add_argument("--source_model", metavar="ORG/NAME", help="fetch it, and export if need be")
+    group.add_argument("--model_path", type=Path, help="a model's folder, or a GGUF file")
+    group.add_argument("--model_name", help="what clients call it (default: the source or folder)")
+    group.add_argument("--plugin_config", metavar="JSON", help="properties for the device")
+    add_repository_flag(parser)
+    add_export_flags(parser)
+    _add_text_flags(parser)
+    _add_encoder_flags(parser)
+
+
+def add_repository_flag(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--model_repository_path",
+        type=Path,
+        metavar="DIR",
+        help="where models are kept (default: OVMS_MODEL_REPOSITORY_PATH, else ovserve's store)",
+    )
+
+
+def add_export_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("fetching and export").add_argument
+    add("--task", type=_task, choices=get_args(Task), help="default: inferred")
+    add("--target_device", type=str.upper, help="CPU, GPU, GPU.1, NPU, AUTO or HETERO:...")
+    add(
+        "--weight-format",
+        "--weight_format",
+        type=str.lower,
+        metavar="int8|int4|fp16",
+        help="default: int8, or int4 for the NPU",
+    )
+    add("--gguf_filename", help="which file of a GGUF repository")
+    add(
+        "--extra_quantization_params",
+        type=shlex.split,
+        metavar="ARGUMENTS",
+        help="for optimum-cli, in place of the device's recipe",
+    )
+    add("--overwrite_models", **_SWITCH, help="fetch again what is already there")
+    add("--trust_remote_code", "--trust-remote-code", **_SWITCH, help="let export run its code")
+
+
+def _add_text_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("text generation").add_argument
+    pipelines = get_args(get_type_hints(LlmOptions)["pipeline_type"])
+    add("--pipeline_type", type=str.upper, choices=pipelines, help="default: AUTO")
+    add("--max_num_seqs", **_COUNT, help="sequences generated together (default: 256)")
+    add("--max_num_batched_tokens", **_COUNT, help="tokens in one step")
+    add("--cache_size", **_COUNT, help="KV cache in GB (default: 0, grows on demand)")
+    add("--cache_interval_multiplier", **_COUNT, help="passed to GenAI's scheduler")
+    add("--enable_prefix_caching", **_SWITCH, help="reuse shared prefixes (default: true)")
+    add("--dynamic_split_fuse", **_SWITCH, help="chunked prefill (default: true)")
+    add("--kv_cache_precision", type=str.lower, metavar="TYPE", help="such as u8 or f16")
+    add("--max_prompt_len", **_COUNT, help="the NPU's prompt limit")
+    add("--model_distribution_policy", type=str.upper, metavar="POLICY", help="for several devices")
+    add("--tool_parser", metavar="NAME", help="default: detected")
+    add("--reasoning_parser", metavar="NAME", help="default: detected")
+    add("--enable_tool_guided_generation", **_SWITCH, help="enforce tools' schemas")
+    add("--draft_source_model", metavar="ORG/NAME", help="a draft for speculative decoding")
+    add("--auto_speculation", **_SWITCH, help="speculate only while it is faster")
+    add(
+        "--lora",
+        type=_adapter,
+        action="append",
+        metavar="NAME=PATH",
+        help="an adapter: a folder, a safetensors file or a hub id; repeatable",
+    )
+
+
+def _add_encoder_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("embeddings and rerank").add_argument
+    add("--num_streams", **_COUNT, help="parallel inference streams")
+    add("--normalize", **_SWITCH, help="scale vectors to length 1 (default: true)")
+    add("--truncate", **_SWITCH, help="cut over-long input instead of refusing it")
+    add("--pooling", type=str.upper, choices=("CLS", "LAST", "MEAN"), help="default: the model's")
+    add("--max_allowed_chunks", **_COUNT, help="in one rerank request (default: 10000)")
+
+
+def graph_text(arguments: Namespace) -> str | Path:
+    """The graph for --model_path or --source_model: its text, or the folder's own file.
+
+    Blocks while a missing model is fetched, because only its files tell what it is for.
+    """
+    if arguments.model_path and not arguments.source_model and not arguments.task:
+        own = absolute(arguments.model_path) / GRAPH_FILE
+        if own.is_file():
+            if flags := given_model_flags(arguments):
+                raise LoadError(
+                    f"{own} sets this model's options, so {', '.join(flags)} would have no effect. "
+                    "Edit that file, or add --task to use the flags instead of it."
+                )
+            return own
+    return describe(arguments, obtain(arguments, arguments.model_path), home=None)
+
+
+def ovms_command(argv: list[str]) -> list[str]:
+    """Rewrite a command line that has one of OVMS's modes. Any other is returned as it is."""
+    modes, rest = [], []
+    for word in argv:
+        flag, _, value = word.partition("=")
+        if flag not in _OVMS_MODES:
+            rest.append(word)
+        elif value.lower() not in ("false", "0"):
+            modes.append(flag)
+    if len(set(modes)) > 1:
+        raise LoadError(f"{' and '.join(modes)} cannot be combined. Run one after the other.")
+    if not modes:
+        return rest
+    # These modes take no log level here, but OVMS's scripts pass one to every command.
+    kept = [
+        word
+        for before, word in zip(["", *rest], rest, strict=False)
+        if "--log_level" not in (before, word.partition("=")[0])
+    ]
+    return [*_OVMS_MODES[modes[0]], *kept]
+
+
+def given_model_flags(arguments: Namespace) -> list[str]:
+    """Those that a graph file would override, for a command to refuse beside one."""
+    parser = ArgumentParser()
+    add_model_flags(parser)
+    unrelated = ("model_name", "model_path", "model_repository_path")
+    return [
+        f"--{name}"
+        for name in vars(parser.parse_args([]))
+        if name not in unrelated and getattr(arguments, name) is not None
+    ]
+
+
+def config_file(arguments: Namespace) -> Path:
+    """--config_path, which may name the folder, or else the repository's file."""
+    path = absolute(arguments.config_path or repository(arguments) / CONFIG_FILE)
+    return path / CONFIG_FILE if path.is_dir() else path
+
+
+def model_name(arguments: Namespace) -> str:
+    """As in OVMS, a model from the hub is called by its whole id."""
+    if arguments.model_name:
+        return str(arguments.model_name)
+    if not arguments.source_model and not arguments.model_path:
+        raise LoadError("Name a model with --source_model ORG/NAME or --model_path DIR.")
+    source = locate_source(arguments.source_model or "", Path())
+    if source and not Path(source).is_absolute():
+        return source
+    return absolute(source or arguments.model_path).name.removesuffix(".gguf")
+
+
+def _task(text: str) -> str:
+    """OVMS's export script says `embeddings_ov` and `rerank_ov`."""
+    return text.lower().replace("-", "_").removesuffix("_ov")
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false", "1", "0"):
+        raise ArgumentTypeError(f"expected true or false, not {text!r}")
+    return text.lower() in ("true", "1")
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise ArgumentTypeError(f"expected a whole number, not {text!r}")
+    return int(text)
+
+
+def _adapter(text: str) -> LoraAdapter:
+    name, _, path = (part.strip() for part in text.partition("="))
+    if not name or not path:
+        raise ArgumentTypeError(f"expected NAME=PATH, not {text!r}")
+    return LoraAdapter(name=name, path=path)
+
+
+_SWITCH: dict[str, Any] = {"type": _boolean, "nargs": "?", "const": True, "metavar": "true|false"}
+_COUNT: dict[str, Any] = {"type": _count, "metavar": "N"}

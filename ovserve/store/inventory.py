@@ -1,0 +1,79 @@
+"""Find and delete the models in a repository's folder."""
+
+import os
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from ovserve.store.locations import absolute
+from ovserve.store.repository import GRAPH_FILE, read_config, remove_entry
+from ovserve.types.errors import LoadError
+
+
+def model_folders(repository: Path) -> dict[str, Path]:
+    """By their paths within the repository. What lies inside a model, like its draft, is its."""
+    found: dict[str, Path] = {}
+    for parent, children, _ in os.walk(repository):
+        folders = [Path(parent, child) for child in children if not child.startswith(".")]
+        models = [folder for folder in folders if _is_model(folder)]
+        found |= {folder.relative_to(repository).as_posix(): folder for folder in models}
+        children[:] = [folder.name for folder in folders if folder not in models]
+    return dict(sorted(found.items()))
+
+
+def folder_size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def remove_model(name: str, repository: Path, config_path: Path, *, keep_files: bool) -> list[str]:
+    """Unlist a model and delete its folder, if that is in the repository. Says what it did."""
+    graphs = read_config(config_path).graphs if config_path.is_file() else {}
+    folders = model_folders(repository)
+    graph = graphs.pop(name, None)
+    unlisted = remove_entry(config_path, name)
+    done = [f"Removed {name} from {config_path}"] if unlisted else []
+    folder = graph.parent if graph else None if unlisted else folders.get(name.rstrip("/"))
+    if not unlisted and (folder is None or keep_files):
+        known = sorted({*graphs} if keep_files else {*graphs, *folders})
+        raise LoadError(
+            f"There is no model {name!r} in {config_path if keep_files else repository}. "
+            f"It has: {', '.join(known) or 'none'}."
+        )
+    if keep_files or folder is None or not folder.exists():
+        return done
+
+    users = [other for other, path in graphs.items() if _within(path, folder)]
+    if users:
+        return [*done, f"Kept {folder}: {config_path.name} serves it as {', '.join(users)}"]
+    # Only a folder that the walk reached: not the repository itself, and not through a link.
+    if absolute(folder.name, folder.parent) not in {
+        absolute(own.name, own.parent) for own in folders.values()
+    }:
+        return [*done, f"Kept {folder}: it is not a model's folder inside {repository}"]
+    _delete(folder, repository)
+    return [*done, f"Deleted {folder}"]
+
+
+def _is_model(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in (GRAPH_FILE, "openvino_*.xml", "*.gguf"))
+
+
+def _within(path: Path, folder: Path) -> bool:
+    return path.resolve().is_relative_to(folder.resolve())
+
+
+def _delete(folder: Path, repository: Path) -> None:
+    """Moved out of sight first, so that an interruption leaves no half model. Of a link, only
+    the link goes."""
+    try:
+        trash = Path(tempfile.mkdtemp(prefix=".deleting-", dir=folder.parent))
+        try:
+            folder.rename(trash / "model")
+        finally:
+            shutil.rmtree(trash)
+    except OSError as error:
+        raise LoadError(f"Cannot delete {folder}: {error.strerror}.") from error
+    if folder.parent.resolve() != repository.resolve():
+        with suppress(OSError):  # An organisation's folder goes with its last model.
+            folder.parent.rmdir()

@@ -1,0 +1,194 @@
+"""Read and change OVMS's `config.json`, the list of graphs to serve."""
+
+import json
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from filelock import FileLock
+from msgspec import Struct
+
+from ovserve.store.files import read_json, replace_text
+from ovserve.store.locations import absolute
+from ovserve.types.errors import LoadError
+
+logger = logging.getLogger(__name__)
+
+GRAPH_FILE = "graph.pbtxt"
+CONFIG_FILE = "config.json"
+
+_GRAPH_LISTS = ("model_config_list", "mediapipe_config_list")
+
+
+class Config(Struct, frozen=True, kw_only=True):
+    graphs: dict[str, Path]
+    """Graph files by model name. One may be missing; loading it says so."""
+    refused: dict[str, str] = {}
+    """Why each of the other entries cannot be served."""
+
+
+class _Entry(Struct, frozen=True):
+    name: str
+    base_path: str | None = None
+    graph_path: str = GRAPH_FILE
+
+
+def read_config(path: Path) -> Config:
+    """Raises only if the whole file is unusable. A bad entry is listed in `refused`."""
+    document = _read_document(path)
+    _warn_of_sections(document, path)
+    graphs, refused = {}, {}
+    entries = [
+        (_name(fields) or f"{section}[{index}]", section, fields)
+        for section in (*_GRAPH_LISTS, "pipeline_config_list")
+        for index, fields in enumerate(map(_fields, document.get(section) or ()))
+    ]
+    uses = Counter(name for name, _, _ in entries)
+    for name, section, fields in entries:
+        if uses[name] > 1:
+            refused[name] = f"{path.name} lists this name {uses[name]} times. Keep one."
+        elif section not in _GRAPH_LISTS:
+            refused[name] = f"{section} (DAG pipelines) is not implemented. Use a graph."
+        else:
+            try:
+                graphs[name] = _graph_file(fields, path)
+            except LoadError as error:
+                refused[name] = str(error)
+    return Config(graphs=graphs, refused=refused)
+
+
+def add_entry(path: Path, name: str, folder: Path) -> None:
+    """List a graph's folder under a name. Adding what is already there changes nothing."""
+    base = absolute(path.parent)
+    with _editing(path) as document:
+        for section in _GRAPH_LISTS:
+            for fields in map(_fields, document.get(section) or ()):
+                if _name(fields) != name:
+                    continue
+                if _base_folder(str(fields.get("base_path") or name), path) == folder:
+                    return
+                raise LoadError(
+                    f"{path} already has a model named {name!r}. "
+                    "Choose another with --model_name, or remove that one."
+                )
+        # Relative where possible, so that the repository can be moved or mounted.
+        base_path = folder.relative_to(base) if folder.is_relative_to(base) else folder
+        entry = {"config": {"name": name, "base_path": base_path.as_posix()}}
+        document["model_config_list"] = [*(document.get("model_config_list") or ()), entry]
+
+
+def remove_entry(path: Path, name: str) -> bool:
+    """Whether the name was listed."""
+    if not path.is_file():
+        return False
+    found = False
+    with _editing(path) as document:
+        for section in _GRAPH_LISTS:
+            entries = document.get(section) or []
+            kept = [entry for entry in entries if _name(_fields(entry)) != name]
+            if len(kept) < len(entries):
+                document[section] = kept
+                found = True
+    return found
+
+
+@contextmanager
+def _editing(path: Path) -> Iterator[dict[str, Any]]:
+    lock = FileLock(path.with_name(f".{path.name}.lock"))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except OSError as error:
+        raise LoadError(f"Cannot change {path}: {error.strerror}.") from error
+    try:
+        document = _read_document(path) if path.exists() else {"model_config_list": []}
+        before = json.dumps(document)
+        yield document
+        if json.dumps(document) != before:
+            replace_text(path, json.dumps(document, indent=4, ensure_ascii=False) + "\n")
+    finally:
+        lock.release()
+
+
+def _read_document(path: Path) -> dict[str, Any]:
+    document = read_json(path, dict[str, Any])
+    if not any(section in document for section in _GRAPH_LISTS):
+        raise LoadError(
+            f"{path} has no model_config_list, so it does not list models to serve. "
+            "To serve one model's folder, use --model_path."
+        )
+    for section in (*_GRAPH_LISTS, "pipeline_config_list"):
+        if not isinstance(document.get(section), list | None):
+            raise LoadError(f"In {path}, {section} must be a list.")
+    return document
+
+
+def _warn_of_sections(document: dict[str, Any], path: Path) -> None:
+    for section, value in document.items():
+        if section == "monitoring":
+            logger.warning("%s: monitoring is ignored; /metrics always serves every metric", path)
+        elif value and section not in (*_GRAPH_LISTS, "pipeline_config_list"):
+            logger.warning("%s: %r is not implemented, and is ignored", path, section)
+
+
+def _fields(entry: Any) -> Any:
+    """The newer list wraps each entry in `config`."""
+    return entry.get("config", entry) if isinstance(entry, dict) else entry
+
+
+def _name(fields: Any) -> str:
+    name = fields.get("name") if isinstance(fields, dict) else None
+    return name if isinstance(name, str) else ""
+
+
+def _base_folder(base_path: str, config_path: Path) -> Path:
+    # A repository made on Windows may be served anywhere.
+    return absolute(base_path.replace("\\", "/"), config_path.parent)
+
+
+def _graph_file(fields: Any, config_path: Path) -> Path:
+    try:
+        entry = msgspec.convert(fields, _Entry)
+    except msgspec.ValidationError as error:
+        raise LoadError(f"Its entry in {config_path.name} is not valid: {error}.") from error
+    if not entry.name.strip():
+        raise LoadError(f"Its entry in {config_path.name} has an empty name.")
+    base_path = entry.base_path or entry.name
+    if "://" in base_path:
+        raise LoadError("A base_path in cloud storage is not implemented. Copy the model here.")
+    if "custom_loader_options" in fields:
+        raise LoadError("custom_loader_options is not implemented.")
+    if "\0" in base_path + entry.graph_path:
+        raise LoadError("Its path has a null character.")
+    folder = _base_folder(base_path, config_path)
+    graph = absolute(entry.graph_path.replace("\\", "/"), folder)
+    if "graph_path" not in fields and _is_plain_model(folder):
+        raise LoadError(
+            f"It has no {GRAPH_FILE}, and ovserve serves graphs, not plain models. For a "
+            "language, embeddings or rerank model, write one with: ovserve pull --model_path DIR"
+        )
+    if ignored := sorted(fields.keys() - set(_Entry.__struct_fields__)):
+        logger.warning(
+            "%s: %r ignores %r; a graph takes its options from its own file",
+            config_path,
+            entry.name,
+            ignored,
+        )
+    return graph
+
+
+def _is_plain_model(folder: Path) -> bool:
+    """A model file, numbered versions, or an export that nobody wrote a graph for."""
+    try:
+        if (folder / GRAPH_FILE).exists():
+            return False
+        return folder.is_file() or any(
+            path.name.isdigit() or path.suffix in (".xml", ".onnx", ".gguf")
+            for path in folder.iterdir()
+        )
+    except OSError:
+        return False
