@@ -44,6 +44,7 @@ def _state_lost(job: Job) -> str | None:
         return "beam search"
     if sampling.seed is not None and sampling.temperature > 0:
         return "a seed"
-    if sampling.frequency_penalty or sampling.presence_penalty or sampling.repetition_penalty != 1:
-        return "penalties"
+    # These count generated tokens only. `repetition_penalty` treats the prompt's alike.
+    if sampling.frequency_penalty or sampling.presence_penalty:
+        return "frequency or presence penalties"
     return None

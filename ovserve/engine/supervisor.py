@@ -33,6 +33,7 @@ class Supervisor(Service):
         self._load = load
         self._max_queue = max_queue
         self._step_timeout = step_timeout
+        self._reload_timeout = MIN_RELOAD_TIMEOUT
         self._roster = Roster()
         self._worker: WorkerProcess | None = None
         self._supervising: asyncio.Task[None] | None = None
@@ -48,8 +49,8 @@ class Supervisor(Service):
         """Start the first worker, or raise `LoadError`."""
         began = time.monotonic()
         self._worker = await WorkerProcess.start(self._load, self._on_report)
-        reload_timeout = max(MIN_RELOAD_TIMEOUT, 10 * (time.monotonic() - began))
-        self._supervising = asyncio.create_task(self._supervise(self._worker, reload_timeout))
+        self._reload_timeout = max(MIN_RELOAD_TIMEOUT, 10 * (time.monotonic() - began))
+        self._supervising = asyncio.create_task(self._supervise(self._worker))
         return self
 
     @property
@@ -79,13 +80,16 @@ class Supervisor(Service):
         if self._worker:
             await self._worker.stop()
 
+    def _admit(self, job_count: int) -> None:
+        """Raise unless the queue has room for a new request."""
+        # An idle engine takes any request: one larger than the queue could otherwise never run.
+        if self._roster and self.stats().waiting + job_count > self._max_queue:
+            message = "Too many requests are waiting for this model. Try again shortly."
+            raise RequestError(message, status=Status.OVERLOADED, code="queue_full")
+
     def _enqueue(self, tickets: Sequence[Ticket]) -> None:
         if self._refusal:
             raise RequestError(self._refusal, status=Status.UNAVAILABLE)
-        # An idle engine takes any request: one larger than the queue could otherwise never run.
-        if self._roster and self.stats().waiting + len(tickets) > self._max_queue:
-            message = "Too many requests are waiting for this model. Try again shortly."
-            raise RequestError(message, status=Status.OVERLOADED, code="queue_full")
         for ticket in tickets:
             self._roster.add(ticket)
         self._dispatch()
@@ -114,7 +118,7 @@ class Supervisor(Service):
         self._refusal = message
         self._roster.fail_all(message)
 
-    async def _supervise(self, worker: WorkerProcess, reload_timeout: float) -> None:
+    async def _supervise(self, worker: WorkerProcess) -> None:
         while True:
             death = await worker.watch(self._step_timeout, lambda: bool(self._roster.sent))
             logger.error("%s Restarting it, with %d jobs waiting.", death.reason, len(self._roster))
@@ -126,12 +130,12 @@ class Supervisor(Service):
             self._roster.recall(death, self._just_cancelled)
             self._just_cancelled.clear()
 
-            self._worker = worker = await self._restart(reload_timeout)
+            self._worker = worker = await self._restart()
             self._refusal = None
             logger.info("The engine is back.")
             self._dispatch()
 
-    async def _restart(self, reload_timeout: float) -> WorkerProcess:
+    async def _restart(self) -> WorkerProcess:
         failures = 0
         while True:
             await asyncio.sleep(
@@ -139,10 +143,10 @@ class Supervisor(Service):
             )
             self._fruitless_starts += 1
             try:
-                async with asyncio.timeout(reload_timeout):
+                async with asyncio.timeout(self._reload_timeout):
                     return await WorkerProcess.start(self._load, self._on_report)
             except TimeoutError:
-                logger.error("The engine did not load within %.0f seconds.", reload_timeout)
+                logger.error("The engine did not load within %.0f seconds.", self._reload_timeout)
             except (LoadError, OSError) as error:
                 logger.error("The engine could not restart: %s", error)
             failures += 1
@@ -175,6 +179,7 @@ class WorkerEngine(Supervisor, Engine):
         ).open()
 
     def submit(self, jobs: Sequence[Job]) -> Generation:
+        self._admit(len(jobs))
         stream = TokenStream(jobs, self._cancel)
         self._enqueue(stream.tickets)
         return stream

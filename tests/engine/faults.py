@@ -9,7 +9,6 @@ import sys
 import time
 from contextlib import asynccontextmanager
 from functools import partial
-from itertools import count
 
 import psutil
 
@@ -18,7 +17,7 @@ from ovserve.types import Job, LoadError, RequestError, Sampling
 from tests.scripted import CONFIG, Pause, ScriptedBackend, counting
 
 # A prompt's first token chooses what its job does.
-PLAIN, SLOW, STALL, REFUSE, RAISE, CRASH, HANG, EXHAUST, CRASH_LATE, TALK = range(10)
+PLAIN, SLOW, STALL, REFUSE, RAISE, CRASH, HANG, TALK = range(8)
 
 
 def job(kind=PLAIN, max_tokens=5, *, choice=0, grammar=None, sequences=1, **sampling):
@@ -66,18 +65,10 @@ def misbehave(job):
         yield Pause(math.inf)
     if kind == REFUSE:
         yield RequestError("No room.", param="max_tokens")
-    faults = {
-        RAISE: lose_the_device,
-        CRASH: crash,
-        HANG: hold_the_gil,
-        EXHAUST: lambda: psutil.Process().kill(),
-        TALK: talk,
-    }
+    faults = {RAISE: lose_the_device, CRASH: crash, HANG: hold_the_gil, TALK: talk}
     if kind in faults:
         yield faults[kind]
-    for produced, token in zip(count(), counting(job)):
-        if kind == CRASH_LATE and produced == 10:
-            yield crash
+    for token in counting(job):
         if kind == SLOW:
             yield Pause(0.002)
         yield token
@@ -85,8 +76,8 @@ def misbehave(job):
 
 def load_unless_told(config, orders):
     """Obeys the file `orders`, which a test changes between starts."""
-    while (order := orders.read_text()) == "wait":
-        orders.with_name("waiting").write_text(str(os.getpid()))
+    orders.with_name("pid").write_text(str(os.getpid()))
+    while (order := orders.read_text()) in ("wait", ""):
         time.sleep(0.01)
     if order == "refuse":
         raise LoadError("The weights are missing.")
