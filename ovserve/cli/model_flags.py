@@ -63,8 +63,8 @@ def add_export_flags(parser: ArgumentParser) -> None:
         metavar="ARGUMENTS",
         help="for optimum-cli, in place of the device's recipe",
     )
-    add("--overwrite_models", **_SWITCH, help="fetch again what is already there")
-    add("--trust_remote_code", "--trust-remote-code", **_SWITCH, help="let export run its code")
+    add("--overwrite_models", **SWITCH, help="fetch again what is already there")
+    add("--trust_remote_code", "--trust-remote-code", **SWITCH, help="let export run its code")
 
 
 def _add_text_flags(parser: ArgumentParser) -> None:
@@ -75,16 +75,16 @@ def _add_text_flags(parser: ArgumentParser) -> None:
     add("--max_num_batched_tokens", **_COUNT, help="tokens in one step")
     add("--cache_size", **_COUNT, help="KV cache in GB (default: 0, grows on demand)")
     add("--cache_interval_multiplier", **_COUNT, help="passed to GenAI's scheduler")
-    add("--enable_prefix_caching", **_SWITCH, help="reuse shared prefixes (default: true)")
-    add("--dynamic_split_fuse", **_SWITCH, help="chunked prefill (default: true)")
+    add("--enable_prefix_caching", **SWITCH, help="reuse shared prefixes (default: true)")
+    add("--dynamic_split_fuse", **SWITCH, help="chunked prefill (default: true)")
     add("--kv_cache_precision", type=str.lower, metavar="TYPE", help="such as u8 or f16")
     add("--max_prompt_len", **_COUNT, help="the NPU's prompt limit")
     add("--model_distribution_policy", type=str.upper, metavar="POLICY", help="for several devices")
     add("--tool_parser", metavar="NAME", help="default: detected")
     add("--reasoning_parser", metavar="NAME", help="default: detected")
-    add("--enable_tool_guided_generation", **_SWITCH, help="enforce tools' schemas")
+    add("--enable_tool_guided_generation", **SWITCH, help="enforce tools' schemas")
     add("--draft_source_model", metavar="ORG/NAME", help="a draft for speculative decoding")
-    add("--auto_speculation", **_SWITCH, help="speculate only while it is faster")
+    add("--auto_speculation", **SWITCH, help="speculate only while it is faster")
     add(
         "--lora",
         type=_adapter,
@@ -97,8 +97,8 @@ def _add_text_flags(parser: ArgumentParser) -> None:
 def _add_encoder_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("embeddings and rerank").add_argument
     add("--num_streams", **_COUNT, help="parallel inference streams")
-    add("--normalize", **_SWITCH, help="scale vectors to length 1 (default: true)")
-    add("--truncate", **_SWITCH, help="cut over-long input instead of refusing it")
+    add("--normalize", **SWITCH, help="scale vectors to length 1 (default: true)")
+    add("--truncate", **SWITCH, help="cut over-long input instead of refusing it")
     add("--pooling", type=str.upper, choices=("CLS", "LAST", "MEAN"), help="default: the model's")
     add("--max_allowed_chunks", **_COUNT, help="in one rerank request (default: 10000)")
 
@@ -196,5 +196,5 @@ def _adapter(text: str) -> LoraAdapter:
     return LoraAdapter(name=name, path=path)
 
 
-_SWITCH: dict[str, Any] = {"type": _boolean, "nargs": "?", "const": True, "metavar": "true|false"}
+SWITCH: dict[str, Any] = {"type": _boolean, "nargs": "?", "const": True, "metavar": "true|false"}
 _COUNT: dict[str, Any] = {"type": _count, "metavar": "N"}
