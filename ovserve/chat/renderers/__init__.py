@@ -1,0 +1,89 @@
+"""Messages to token ids: by the model's Jinja template, or natively for Harmony and Inkling."""
+
+import logging
+from typing import Protocol
+
+from ovserve.chat.renderers.conversation import Conversation, conversation_of
+from ovserve.chat.renderers.harmony import Harmony, is_harmony
+from ovserve.chat.renderers.inkling import Inkling, is_inkling
+from ovserve.chat.renderers.jinja import PLAIN_STOP, PLAIN_TEMPLATE, Jinja
+from ovserve.chat.renderers.rewrites import CallWriter
+from ovserve.chat.renderers.typed_markers import MarkerGuard
+from ovserve.text.tokenizer import Tokenizer
+from ovserve.types import Encoded, LoadError, ModelInfo, Rendering, Request, RequestError
+
+__all__ = ["Renderer", "select_renderer"]
+
+logger = logging.getLogger(__name__)
+
+
+class Layout(Protocol):
+    """How one kind of model wants a conversation written."""
+
+    name: str
+    stop_token_ids: tuple[int, ...]
+
+    def write(self, conversation: Conversation, rendering: Rendering) -> str: ...
+
+
+class Renderer:
+    def __init__(
+        self,
+        info: ModelInfo,
+        tokenizer: Tokenizer,
+        layout: Layout,
+        write_call: CallWriter | None,
+        guard: MarkerGuard,
+    ) -> None:
+        self.name = layout.name
+        self.stop_token_ids = layout.stop_token_ids
+        self.stop_strings = (PLAIN_STOP,) if layout.name == "plain" else ()
+        """What ends an answer where no token does."""
+        self._info = info
+        self._tokenizer = tokenizer
+        self._layout = layout
+        self._write_call = write_call
+        self._guard = guard
+
+    def render(self, request: Request) -> Encoded:
+        """Blocks. The caller decides whether a request may bring its own template."""
+        rendering = request.rendering
+        layout = self._layout
+        if rendering.template:
+            layout = Jinja({"default": rendering.template}, self._info, self._write_call)
+        conversation = self._guard.protect(
+            conversation_of(request), prefilled=rendering.continue_final_message
+        )
+        text, cuts = self._guard.release(layout.write(conversation, rendering))
+        special = request.add_special_tokens
+        if special is None:  # A template writes them itself; the plain one cannot know them.
+            special = layout.name == "plain"
+        return Encoded(text, self._tokenizer.encode(text, add_special_tokens=special, cuts=cuts))
+
+
+def select_renderer(
+    info: ModelInfo,
+    tokenizer: Tokenizer,
+    *,
+    write_call: CallWriter | None,
+    allow_typed_markers: bool,
+) -> Renderer:
+    layout: Layout
+    if is_inkling(info):
+        layout = Inkling(info)
+    elif is_harmony(info):
+        layout = Harmony(info)
+    elif info.chat_templates:
+        try:
+            layout = Jinja(info.chat_templates, info, write_call)
+        except RequestError as error:
+            raise LoadError(f"{info.path}: {error.message}") from error
+    else:
+        logger.warning(
+            "%s has no chat template, so chats are written as plain 'User:' and 'Assistant:' "
+            "turns. Put a chat_template.jinja in its folder to change that.",
+            info.path,
+        )
+        layout = Jinja({"default": PLAIN_TEMPLATE}, info, write_call, name="plain")
+    guard = MarkerGuard({} if allow_typed_markers else info.added_tokens, info.special_token_ids)
+    return Renderer(info, tokenizer, layout, write_call, guard)

@@ -1,0 +1,161 @@
+"""Writes a conversation with a chat template, restating it only as far as the template needs."""
+
+import logging
+import secrets
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from msgspec.structs import replace
+
+from ovserve.chat.renderers import budget
+from ovserve.chat.renderers.conversation import Conversation
+from ovserve.chat.renderers.rewrites import (
+    CallWriter,
+    Rewrite,
+    developer_as_system,
+    results_as_user,
+    rewrites,
+)
+from ovserve.chat.renderers.template import ChatTemplate, RefusalError, cached_template
+from ovserve.chat.renderers.tracing import Tracer
+from ovserve.types import Message, ModelInfo, Rendering, RequestError
+
+logger = logging.getLogger(__name__)
+
+PLAIN_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ message.role | capitalize }}: {{ message.content }}\n\n"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:{% endif %}"
+)
+PLAIN_STOP = "\n\nUser:"
+
+_END_OF_TEXT = f"{secrets.randbelow(10**20):020}"
+_RESERVED_VARIABLES = ("messages", "tools", "documents")
+
+
+class Jinja:
+    def __init__(
+        self,
+        sources: Mapping[str, str],
+        info: ModelInfo,
+        write_call: CallWriter | None,
+        name: str = "jinja",
+    ) -> None:
+        self.name = name
+        self._default = cached_template(sources.get("default") or next(iter(sources.values())))
+        tool_use = sources.get("tool_use")
+        self._tool_use = cached_template(tool_use) if tool_use else self._default
+        self._named_tokens = info.named_tokens
+        self._rewrites = rewrites(write_call)
+        self._warned: set[str] = set()
+        self.stop_token_ids = self._end_of_turn(info)
+
+    def write(self, conversation: Conversation, rendering: Rendering) -> str:
+        template = self._tool_use if conversation.tools else self._default
+        variables = self._variables(rendering)
+        if rendering.continue_final_message:
+            *earlier, final = conversation.messages
+            final = replace(final, content=f"{final.text}{_END_OF_TEXT} ")
+            conversation = replace(conversation, messages=(*earlier, final))
+        if not template.knows_role("developer"):
+            conversation = developer_as_system(conversation)
+        if not (template.knows_role("tool") or template.knows_role("ipython")):
+            conversation = results_as_user(conversation)
+
+        with budget.time_limit():
+            needed = _needed_rewrites(template, conversation, variables, self._rewrites)
+            text = template.render(_applied(needed, conversation), variables)
+        self._warn_of_unused(template, conversation, rendering, text)
+        if not rendering.continue_final_message:
+            return text
+        text, _, after = text.rpartition(_END_OF_TEXT)
+        # A template that trims its messages would have trimmed this one.
+        return text if after.startswith(" ") else text.rstrip()
+
+    def _variables(self, rendering: Rendering) -> dict[str, Any]:
+        for name in _RESERVED_VARIABLES:
+            if name in rendering.variables:
+                raise RequestError(
+                    f"chat_template_kwargs cannot set {name}. Send it as a field of the request.",
+                    param="chat_template_kwargs",
+                )
+        variables: dict[str, Any] = dict(self._named_tokens)
+        if (effort := rendering.reasoning_effort) is not None:
+            variables |= {"reasoning_effort": effort, "enable_thinking": effort not in ("none", 0)}
+        prompts = rendering.add_generation_prompt and not rendering.continue_final_message
+        return variables | rendering.variables | {"add_generation_prompt": prompts}
+
+    def _warn_of_unused(
+        self, template: ChatTemplate, conversation: Conversation, rendering: Rendering, text: str
+    ) -> None:
+        """These are hints that clients send to any model, so they do not fail a request."""
+        speakers = {m.name for m in conversation.messages if m.name and m.role != "tool"}
+        unused = {
+            "reasoning_effort": rendering.reasoning_effort is not None
+            and template.variables.isdisjoint({"reasoning_effort", "enable_thinking"}),
+            "some of chat_template_kwargs": not template.variables.issuperset(rendering.variables),
+            "the name of a message": bool(speakers) and speakers.pop() not in text,
+        }
+        for what, is_unused in unused.items():
+            if is_unused and what not in self._warned:
+                self._warned.add(what)
+                logger.warning("The chat template has no use for %s, which a request set.", what)
+
+    def _end_of_turn(self, info: ModelInfo) -> tuple[int, ...]:
+        """The special token that closes an answer. A model's files often forget to list it."""
+        probe = Conversation((Message("user", "Hello"), Message("assistant", _END_OF_TEXT)))
+        with suppress(RefusalError), budget.time_limit():
+            text = self._default.render(probe, info.named_tokens)
+            ending = text.rpartition(_END_OF_TEXT)[2].strip()
+            ending = ending.removesuffix(info.named_tokens.get("eos_token", "")).strip()
+            if info.added_tokens.get(ending) in info.special_token_ids:
+                return (info.added_tokens[ending],)
+        return ()
+
+
+def _needed_rewrites(
+    template: ChatTemplate,
+    conversation: Conversation,
+    variables: Mapping[str, Any],
+    candidates: Iterable[Rewrite],
+) -> list[Rewrite]:
+    """Adds rewrites until the template shows everything, then takes out those it can do without."""
+    tracer = Tracer(conversation)
+
+    def fault(rewritten: Conversation) -> RequestError | None:
+        try:
+            missing = tracer.first_missing(template.render(rewritten, variables))
+        except RefusalError as refusal:
+            return refusal
+        if missing is None:
+            return None
+        return RequestError(f"The chat template leaves out {missing}.", param=missing)
+
+    chosen: list[Rewrite] = []
+    current = tracer.tagged
+    error = fault(current)
+    for rewrite in candidates:
+        if error and (rewritten := rewrite(current)) != current:
+            chosen.append(rewrite)
+            current, error = rewritten, fault(rewritten)
+    if error:
+        raise error
+
+    def without(rewrite: Rewrite) -> list[Rewrite]:
+        return [each for each in chosen if each is not rewrite]
+
+    count = 0
+    while 1 < len(chosen) != count:  # Taking one out can free another.
+        count = len(chosen)
+        for rewrite in chosen[::-1]:
+            if not fault(_applied(without(rewrite), tracer.tagged)):
+                chosen = without(rewrite)
+    return chosen
+
+
+def _applied(chosen: Iterable[Rewrite], conversation: Conversation) -> Conversation:
+    for rewrite in chosen:
+        conversation = rewrite(conversation)
+    return conversation

@@ -1,0 +1,141 @@
+"""One compiled chat template, and the shapes in which it wants its messages."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import lru_cache
+from itertools import product
+from typing import Any
+
+from jinja2 import TemplateError, TemplateSyntaxError
+from msgspec import Struct
+
+from ovserve.chat.renderers import budget
+from ovserve.chat.renderers.conversation import Conversation, declaration, parse_arguments
+from ovserve.chat.renderers.sandbox import compile_template
+from ovserve.types import Message, RequestError, Tool, ToolCall
+
+MAX_TEMPLATE_CHARACTERS = 256 * 1024
+
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+
+
+class RefusalError(RequestError):
+    """The template raised an error, on purpose or not."""
+
+
+class _Shapes(Struct, frozen=True):
+    parts: bool = False
+    """Content is a list of text parts, not a string."""
+    parsed_arguments: bool = True
+    null_content: bool = False
+    """A message that only calls tools has `None` as its content, not an empty string."""
+
+
+class ChatTemplate:
+    def __init__(self, source: str) -> None:
+        if len(source) > MAX_TEMPLATE_CHARACTERS:
+            raise RequestError(
+                f"The chat template is longer than {MAX_TEMPLATE_CHARACTERS} characters.",
+                param="chat_template",
+            )
+        self._source = source
+        with budget.time_limit():
+            try:
+                self._template, self.variables = compile_template(source)
+            except TemplateSyntaxError as error:
+                message = f"The chat template is not valid: line {error.lineno}: {error.message}"
+                raise RequestError(message, param="chat_template") from None
+            except (RecursionError, SyntaxError):  # Python's own limits on nesting
+                message = "The chat template is nested too deeply."
+                raise RequestError(message, param="chat_template") from None
+            self._shapes = self._find_shapes()
+
+    def knows_role(self, role: str) -> bool:
+        """Many templates print any role, though their model has only seen those that they name."""
+        return re.search(f"[\"']{role}[\"']", self._source) is not None
+
+    def render(self, conversation: Conversation, variables: Mapping[str, Any]) -> str:
+        return self._render(conversation, variables, self._shapes)
+
+    def _render(
+        self, conversation: Conversation, variables: Mapping[str, Any], shapes: _Shapes
+    ) -> str:
+        context = {
+            **variables,
+            "messages": [_message(message, shapes) for message in conversation.messages],
+            "tools": [declaration(tool) for tool in conversation.tools] or None,
+            "documents": list(conversation.documents) or None,
+        }
+        try:
+            return self._template.render(context)
+        except budget.OverBudgetError:
+            raise
+        except Exception as error:  # A template is a program, and may fail as any does.
+            reason = error if isinstance(error, TemplateError) else f"{error!r}"
+            raise RefusalError(
+                f"The chat template refuses this request: {reason!s:.500}", param="messages"
+            ) from None
+
+    def _find_shapes(self) -> _Shapes:
+        parts = not self._shows(_QUESTION, _Shapes()) and self._shows(_QUESTION, _Shapes(True))
+        for null_content, parsed in product((False, True), (True, False)):
+            shapes = _Shapes(parts, parsed, null_content)
+            if self._shows(_CALL, shapes):
+                return shapes
+        return _Shapes(parts)
+
+    def _shows(self, probe: Conversation, shapes: _Shapes) -> bool:
+        """Whether the probe's word comes out, and not as part of a printed Python value."""
+        variables = {"add_generation_prompt": True, "bos_token": "", "eos_token": ""}
+        with suppress(RefusalError):
+            text = self._render(probe, variables, shapes)
+            return "aardvark" in text and "'aardvark'}" not in text
+        return False
+
+
+cached_template = lru_cache(maxsize=8)(ChatTemplate)
+
+_QUESTION = Conversation((Message("user", "aardvark"),))
+_CALL = Conversation(
+    (
+        Message("user", "Hello"),
+        Message("assistant", tool_calls=(ToolCall("call00001", "find", '{"word": "aardvark"}'),)),
+        Message("tool", "Found", tool_call_id="call00001", name="find"),
+    ),
+    (
+        Tool(
+            "find",
+            "Finds a word",
+            {
+                "type": "object",
+                "properties": {"word": {"type": "string", "description": "The word"}},
+                "required": ["word"],
+            },
+        ),
+    ),
+)
+
+
+def _message(message: Message, shapes: _Shapes) -> dict[str, Any]:
+    text = message.text
+    content = [{"type": "text", "text": text}] if shapes.parts else text
+    fields: dict[str, Any] = {"role": message.role, "content": content}
+    if message.reasoning:
+        fields |= dict.fromkeys(_REASONING_KEYS, message.reasoning)
+    if message.tool_calls:
+        fields["tool_calls"] = [_call(call, shapes) for call in message.tool_calls]
+        if shapes.null_content and not text:
+            fields["content"] = None
+    if message.tool_call_id is not None:
+        fields["tool_call_id"] = message.tool_call_id
+    if message.name is not None:
+        fields["name"] = message.name
+    return fields
+
+
+def _call(call: ToolCall, shapes: _Shapes) -> dict[str, Any]:
+    parsed = parse_arguments(call.arguments) if shapes.parsed_arguments else None
+    arguments = call.arguments if parsed is None else parsed
+    function = {"name": call.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}

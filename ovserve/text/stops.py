@@ -1,0 +1,66 @@
+"""Finds stop strings in text that arrives in pieces, in time linear in the text."""
+
+from collections.abc import Iterable
+
+
+class _Stop:
+    """A Knuth-Morris-Pratt machine. Its table grows with the match, so a long stop is free."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.progress = 0
+        # For each length of match, the longest shorter match that it ends with.
+        self._fallbacks = [0, 0]
+
+    def advance(self, character: str) -> bool:
+        """Whether the stop string ends at this character."""
+        self.progress = self._after(self.progress, character)
+        if self.progress == len(self._fallbacks):
+            self._fallbacks.append(self._after(self._fallbacks[-1], character))
+        if self.progress < len(self.text):
+            return False
+        self.progress = self._fallbacks[-1]
+        return True
+
+    def _after(self, progress: int, character: str) -> int:
+        while progress and self.text[progress] != character:
+            progress = self._fallbacks[progress]
+        return progress + (self.text[progress] == character)
+
+
+class StopMatcher:
+    """Passes text on, holding back what may begin a stop string.
+
+    The first to end wins, and of those the longest.
+    """
+
+    def __init__(self, stops: Iterable[str], *, include: bool) -> None:
+        self._stops = [_Stop(text) for text in sorted(filter(None, stops), key=len, reverse=True)]
+        self._first_characters = {stop.text[0] for stop in self._stops}
+        self._include = include
+        self._progress = 0
+        self._held = ""
+        self.matched: str | None = None
+
+    def feed(self, text: str, *, armed: bool = True) -> str:
+        """A stop string that ends while not `armed` is ordinary text."""
+        if not self._progress and self._first_characters.isdisjoint(text):
+            return text
+        pending = self._held + text
+        for end, character in enumerate(text, len(self._held) + 1):
+            for stop in self._stops:
+                if stop.advance(character) and armed:
+                    self.matched = stop.text
+                    self.flush()
+                    return pending[: end if self._include else end - len(stop.text)]
+        self._progress = max(stop.progress for stop in self._stops)
+        settled = len(pending) - (0 if self._include else self._progress)
+        self._held = pending[settled:]
+        return pending[:settled]
+
+    def flush(self) -> str:
+        """The text held back. Matching starts afresh."""
+        for stop in self._stops:
+            stop.progress = 0
+        held, self._held, self._progress = self._held, "", 0
+        return held

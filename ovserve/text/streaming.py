@@ -1,0 +1,83 @@
+"""One choice's token batches as text."""
+
+from itertools import zip_longest
+
+from msgspec.structs import replace
+
+from ovserve.text.stops import StopMatcher
+from ovserve.text.tokenizer import Tokenizer
+from ovserve.types import Job, Request, TextPiece, Token, TokenBatch
+
+
+class ChoiceStreamer:
+    """Works a token at a time, so the text does not depend on how the engine batched them.
+
+    `markers` are the special tokens that a parser must see.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, request: Request, job: Job, markers: frozenset[int]
+    ) -> None:
+        continuing = bool(request.prompts) or request.rendering.continue_final_message
+        self._tokenizer = tokenizer
+        self._decoder = tokenizer.decoder(continuing=continuing)
+        self._stop_strings = request.stop
+        self._stops = StopMatcher(request.stop, include=request.include_stop_string)
+        self._markers = markers
+        self._hidden = tokenizer.special_token_ids if request.skip_special_tokens else frozenset()
+        self._sampling = job.sampling
+        self._wants_tokens = request.return_tokens or job.sampling.logprobs
+        self._count = 0
+
+    def feed(self, batch: TokenBatch) -> TextPiece:
+        if self._stops.matched:  # The engine ran on before it heard of the stop string.
+            return TextPiece("", TokenBatch(batch.choice, ()))
+        text = ""
+        for used, token_id in enumerate(batch.token_ids, 1):
+            self._count += 1
+            ends = batch.finish == "stop" and used == len(batch.token_ids)
+            text += self._text_of(token_id, ends and token_id in self._sampling.stop_token_ids)
+            if self._stops.matched:
+                return self._piece(text, _trimmed(batch, used))
+        if batch.finish:
+            text += self._flush()
+        return self._piece(text, batch)
+
+    def _text_of(self, token_id: int, is_stop_token: bool) -> str:
+        if token_id not in self._markers:
+            if is_stop_token or token_id in self._hidden:
+                return ""
+        elif token_id in self._hidden:
+            marker = self._tokenizer.piece(token_id).decode(errors="replace")
+            # The client never sees it, so a stop string such as "end" must not match inside it.
+            if not any(marker in stop for stop in self._stop_strings):
+                text = self._flush()
+                if self._stops.matched:
+                    return text
+                return text + self._decoder.write(token_id) + self._decoder.flush()
+        return self._match(self._decoder.write(token_id))
+
+    def _match(self, text: str) -> str:
+        return self._stops.feed(text, armed=self._count > self._sampling.min_tokens)
+
+    def _flush(self) -> str:
+        return self._match(self._decoder.flush()) + self._stops.flush()
+
+    def _piece(self, text: str, batch: TokenBatch) -> TextPiece:
+        tokens: tuple[Token, ...] = ()
+        if self._wants_tokens:
+            tokens = tuple(
+                Token(token_id, self._tokenizer.piece(token_id), logprob)
+                for token_id, logprob in zip_longest(batch.token_ids, batch.logprobs)
+            )
+        stop = self._stops.matched
+        return TextPiece(text, batch, "stop" if stop else batch.finish, stop, tokens)
+
+
+def _trimmed(batch: TokenBatch, used: int) -> TokenBatch:
+    return replace(
+        batch,
+        token_ids=batch.token_ids[:used],
+        logprobs=batch.logprobs[:used],
+        accepted_tokens=min(batch.accepted_tokens, used),
+    )

@@ -1,0 +1,74 @@
+"""Reads a detokenizer's graph, to learn whether it does more than join each token's bytes."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+from msgspec import Struct
+
+_BYTE_TOKEN = re.compile(rb"<0x([0-9A-F]{2})>")
+_METASPACE = "▁".encode()
+
+
+class Vocabulary(Struct, frozen=True):
+    """Decoding is: join the pieces, replace invalid UTF-8, and perhaps drop one leading space."""
+
+    pieces: list[bytes]
+    strips_space: bool
+
+
+def read_vocabulary(detokenizer: Path) -> Vocabulary | None:
+    """None unless every step of the detokenizer is one that `Vocabulary` describes exactly."""
+    pieces: list[bytes] = []
+    joined = strips_space = validated = False
+    for kind, attributes, constants in _steps(detokenizer):
+        if kind in ("Parameter", "Convert", "StringTensorPack", "Result"):
+            continue
+        if kind == "VocabDecoder" and len(constants) >= 3:
+            begins, ends = (np.frombuffer(each, "<i4").tolist() for each in constants[:2])
+            pieces = [constants[2][begin:end] for begin, end in zip(begins, ends, strict=True)]
+        elif kind == "FuzeRagged":
+            joined = True
+        elif kind == "UTF8Validate" and joined and attributes.get("replace_mode") == "true":
+            validated = True
+        elif kind == "ByteFallback" and not joined:
+            pieces = [_as_byte(piece) for piece in pieces]
+        elif kind == "RegexNormalization" and not joined and constants == [_METASPACE, b" "]:
+            pieces = [piece.replace(_METASPACE, b" ") for piece in pieces]
+        elif kind == "RegexNormalization" and constants == [b"^ ", b""]:
+            if strips_space or not joined:
+                return None
+            strips_space = True
+        else:
+            return None
+    return Vocabulary(pieces, strips_space) if pieces and validated else None
+
+
+def _as_byte(piece: bytes) -> bytes:
+    match = _BYTE_TOKEN.fullmatch(piece)
+    return bytes([int(match[1], 16)]) if match else piece
+
+
+def _steps(model: Path) -> Iterator[tuple[str, dict[str, str], list[bytes]]]:
+    """Each operation that the tokens pass through, in order, with its constant inputs."""
+    root = ElementTree.parse(model).getroot()
+    weights = model.with_suffix(".bin").read_bytes()
+    sources: dict[str, dict[int, str]] = {}
+    for edge in root.iterfind("edges/edge"):
+        ports = sources.setdefault(edge.attrib["to-layer"], {})
+        ports[int(edge.attrib["to-port"])] = edge.attrib["from-layer"]
+
+    constants: dict[str, bytes] = {}
+    carriers: set[str] = set()
+    for layer in root.iterfind("layers/layer"):
+        name, kind = layer.attrib["id"], layer.attrib["type"]
+        attributes = next((data.attrib for data in layer.iterfind("data")), {})
+        inputs = [source for _, source in sorted(sources.get(name, {}).items())]
+        if kind == "Const":
+            offset = int(attributes["offset"])
+            constants[name] = weights[offset : offset + int(attributes["size"])]
+        elif kind == "Parameter" or carriers.intersection(inputs):
+            carriers.add(name)
+            yield kind, attributes, [constants[each] for each in inputs if each in constants]
