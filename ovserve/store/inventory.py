@@ -6,7 +6,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from ovserve.store.locations import absolute
+from ovserve.store.orders import RECORD_FILE
 from ovserve.store.repository import GRAPH_FILE, read_config, remove_entry
 from ovserve.types.errors import LoadError
 
@@ -47,16 +47,20 @@ def remove_model(name: str, repository: Path, config_path: Path, *, keep_files: 
     if users:
         return [*done, f"Kept {folder}: {config_path.name} serves it as {', '.join(users)}"]
     # Only a folder that the walk reached: not the repository itself, and not through a link.
-    if absolute(folder.name, folder.parent) not in {
-        absolute(own.name, own.parent) for own in folders.values()
-    }:
+    if _unlinked(folder) not in map(_unlinked, folders.values()):
         return [*done, f"Kept {folder}: it is not a model's folder inside {repository}"]
     _delete(folder, repository)
     return [*done, f"Deleted {folder}"]
 
 
 def _is_model(folder: Path) -> bool:
-    return any(any(folder.glob(pattern)) for pattern in (GRAPH_FILE, "openvino_*.xml", "*.gguf"))
+    patterns = (GRAPH_FILE, RECORD_FILE, "openvino_*.xml", "*.gguf")
+    return any(any(folder.glob(pattern)) for pattern in patterns)
+
+
+def _unlinked(folder: Path) -> Path:
+    """Follows the links on the way to it, but not one that it is itself."""
+    return folder.parent.resolve() / folder.name
 
 
 def _within(path: Path, folder: Path) -> bool:

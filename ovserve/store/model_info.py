@@ -46,8 +46,10 @@ def read_model_info(path: Path) -> ModelInfo:
     path = find_model(path)
     if path.is_file():
         return read_gguf_info(path)
-    _require_tokenizer(path)
     config = optional_object(path / "config.json")
+    # An EAGLE3 head borrows the main model's tokenizer.
+    if "eagle3" not in str(config.get("architectures")).lower():
+        _require_tokenizer(path)
     text_config = _text_config(config)
     generation = optional_object(path / "generation_config.json")
     tokenizer = TokenizerFiles(path)
@@ -78,7 +80,12 @@ def find_model(path: Path) -> Path:
             f"There is no model at {path}. Correct the path, or name a Hugging Face model "
             "with source_model to have it fetched."
         )
-    if path.is_file() or any(path.glob("openvino_*.xml")):
+    if path.is_file():
+        if path.suffix != ".gguf":
+            raise LoadError(f"{path} is a file. Name its folder, or a file that ends in .gguf.")
+        return path
+    if any(path.glob("openvino_*.xml")):
+        _refuse_placeholders(path)
         return path
     files = [file for file in sorted(path.glob("*.gguf")) if is_first_part(file.name)]
     if len(files) > 1:
@@ -100,6 +107,13 @@ def find_model(path: Path) -> Path:
 def is_first_part(name: str) -> bool:
     """A large GGUF model is split into NAME-00001-of-0000N.gguf and so on."""
     return "-of-0" not in name or "-00001-of-" in name
+
+
+def _refuse_placeholders(folder: Path) -> None:
+    for path in folder.glob("openvino_*.bin"):
+        is_small = path.is_file() and path.stat().st_size < 1024
+        if is_small and path.read_bytes().startswith(b"version https://git-lfs"):
+            raise LoadError(f"{path} is a Git LFS pointer, not the data. Run git lfs pull there.")
 
 
 def _require_tokenizer(folder: Path) -> None:

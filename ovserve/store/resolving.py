@@ -81,7 +81,10 @@ def resolve_order(
     else:
         folder = folder_in_store(order, default_store(settings))
     if not order.source:
-        return find_model(folder / order.gguf_filename if folder.is_dir() else folder)
+        model = find_model(folder / order.gguf_filename if folder.is_dir() else folder)
+        if order.part == "model" and model.is_dir() and not holds(model, order):
+            raise LoadError(f"{model} has a tokenizer but no openvino_model.xml. Export it again.")
+        return model
     if folder.suffix.lower() == ".gguf":
         order = replace(order, gguf_filename=order.gguf_filename or folder.name)
         folder = folder.parent

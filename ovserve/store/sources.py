@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Protocol
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 from rich.filesize import decimal
 
 from ovserve.types.errors import LoadError
@@ -33,7 +33,7 @@ class Source(Protocol):
 def open_source(source: str) -> Source:
     if Path(source).exists() or Path(source).is_absolute():
         return LocalSource(Path(source))
-    if huggingface_hub.constants.HF_HUB_OFFLINE:
+    if constants.HF_HUB_OFFLINE:
         with _hub_errors(source):
             cached = huggingface_hub.snapshot_download(source, local_files_only=True)
         return LocalSource(Path(cached))
@@ -122,6 +122,6 @@ def _hub_errors(repository: str) -> Iterator[None]:
     ) as error:  # The client's major versions raise different HTTP libraries' errors.
         reason = " ".join(str(error).split()) or type(error).__name__
         raise LoadError(
-            f"Cannot fetch {repository} from {huggingface_hub.constants.ENDPOINT}: {reason} "
+            f"Cannot fetch {repository} from {constants.ENDPOINT}: {reason} "
             "(HF_ENDPOINT, HF_TOKEN and HTTPS_PROXY are honoured)."
         ) from error

@@ -1,21 +1,17 @@
 """What a model folder says about its tokenizer, in Hugging Face's files and in OpenVINO's."""
 
+from codecs import BOM_UTF8
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
 
 import msgspec
 from msgspec import Struct
 
+from ovserve.store import converted_tokenizer
+from ovserve.store.converted_tokenizer import AddedToken
 from ovserve.store.files import optional_object, read_text
 from ovserve.types.errors import LoadError
-
-
-class AddedToken(Struct, frozen=True):
-    id: int
-    content: str
-    special: bool = False
 
 
 class _TokenizerJson(Struct):
@@ -28,7 +24,7 @@ class TokenizerFiles:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.config = optional_object(folder / "tokenizer_config.json")
-        self.runtime_info = _runtime_info(folder / "openvino_tokenizer.xml")
+        self.runtime_info = converted_tokenizer.runtime_info(folder)
 
     def chat_templates(self) -> dict[str, str]:
         """Each name comes from the best file that has it, in transformers' order."""
@@ -39,8 +35,8 @@ class TokenizerFiles:
         templates |= _by_name(self.config.get("chat_template"))
         files = {path.stem: path for path in self.folder.glob("additional_chat_templates/*.jinja")}
         files["default"] = self.folder / "chat_template.jinja"
-        templates |= {name: read_text(path) for name, path in files.items() if path.is_file()}
-        return {name: text for name, text in templates.items() if text.strip()}
+        texts = {name: read_text(path) for name, path in files.items() if path.is_file()}
+        return templates | _by_name(texts)
 
     def named_tokens(self) -> dict[str, str]:
         """`bos_token`, `eos_token` and the like."""
@@ -77,29 +73,25 @@ class TokenizerFiles:
                 [token | {"id": int(key)} for key, token in listed.items()], list[AddedToken]
             )
             if path.is_file():
-                tokens += msgspec.json.decode(read_text(path), type=_TokenizerJson).added_tokens
-        except (msgspec.DecodeError, AttributeError, TypeError, ValueError) as error:
+                # As text, one emoji in the vocabulary would make it four times as large.
+                data = path.read_bytes().removeprefix(BOM_UTF8)
+                tokens += msgspec.json.decode(data, type=_TokenizerJson).added_tokens
+        except (OSError, AttributeError, TypeError, ValueError) as error:
             raise LoadError(f"The added tokens in {self.folder} are not valid: {error}.") from error
+        tokens = tokens or converted_tokenizer.added_tokens(self.folder)
         return list({token.id: token for token in tokens}.values())
 
 
 def _by_name(template: Any) -> dict[str, str]:
     """A template is one text, or a list or mapping of named ones."""
     if isinstance(template, str):
-        return {"default": template}
+        template = {"default": template}
     if isinstance(template, list):
         template = {
             item.get("name"): item.get("template") for item in template if isinstance(item, dict)
         }
     if isinstance(template, dict):
-        return {name: text for name, text in template.items() if isinstance(text, str)}
+        return {
+            name: text for name, text in template.items() if isinstance(text, str) and text.strip()
+        }
     return {}
-
-
-def _runtime_info(path: Path) -> dict[str, str]:
-    """The notes that openvino-tokenizers leaves in a converted tokenizer."""
-    try:
-        notes = ElementTree.parse(path).findall("rt_info/*")
-    except (OSError, ElementTree.ParseError) as error:
-        raise LoadError(f"{path} is damaged ({error}). Export the model again.") from error
-    return {note.get("name", note.tag): note.get("value", "") for note in notes}

@@ -1,0 +1,50 @@
+"""Model files in miniature, for the code that moves and describes them but runs none."""
+
+import json
+import struct
+
+CONFIG = {"architectures": ["LlamaForCausalLM"], "vocab_size": 100, "max_position_embeddings": 64}
+CONVERTED = {
+    "config.json": json.dumps(CONFIG).encode(),
+    "openvino_model.xml": b"<net/>",
+    "openvino_model.bin": b"weights",
+    "openvino_tokenizer.xml": b"<net />",
+    "openvino_tokenizer.bin": b"t",
+    "openvino_detokenizer.xml": b"<net/>",
+    "openvino_detokenizer.bin": b"d",
+}
+
+
+def write(folder, files):
+    """Bytes and text are written as they are, anything else as JSON."""
+    for name, content in files.items():
+        text = content if isinstance(content, str | bytes) else json.dumps(content)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(text.encode() if isinstance(text, str) else text)
+    return folder
+
+
+def gguf(architecture="llama", **extra):
+    metadata = {
+        "general.architecture": architecture,
+        f"{architecture}.context_length": 128,
+        f"{architecture}.attention.head_count_kv": 3,
+        "tokenizer.ggml.tokens": ["a", "<s>", "</s>", "<think>", "<|eot_id|>"],
+        "tokenizer.ggml.token_type": [1, 3, 3, 4, 3],
+        "tokenizer.ggml.bos_token_id": 1,
+        "tokenizer.ggml.eos_token_id": 2,
+    } | extra
+    pairs = (_value(key) + struct.pack("<I", _kind(v)) + _value(v) for key, v in metadata.items())
+    return b"GGUF" + struct.pack("<IQQ", 3, 0, len(metadata)) + b"".join(pairs)
+
+
+def _kind(value):
+    return {int: 4, str: 8, list: 9}[type(value)]
+
+
+def _value(value):
+    if isinstance(value, int):
+        return struct.pack("<I", value)
+    if isinstance(value, str):
+        return struct.pack("<Q", len(value.encode())) + value.encode()
+    return struct.pack("<IQ", _kind(value[0]), len(value)) + b"".join(map(_value, value))

@@ -1,0 +1,185 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from ovserve.store import environment
+from ovserve.store.fetching import abort, ensure_model, fetch
+from ovserve.store.orders import Order
+from ovserve.store.resolving import resolve_options
+from ovserve.types import LlmOptions, LoadError, Settings
+from ovserve.types.options import LoraAdapter
+from tests.store.samples import CONFIG, CONVERTED, gguf, write
+
+CHECKPOINT = {"config.json": json.dumps(CONFIG).encode(), "model.safetensors": b"x" * 5000}
+posix_only = pytest.mark.skipif(os.name == "nt", reason="uses a shell script and signals")
+
+
+def visible(folder):
+    return sorted(path.name for path in folder.iterdir() if path.suffix != ".lock")
+
+
+def wait_until(condition):
+    while not condition():
+        time.sleep(0.02)
+
+
+def has_ended(process_id):
+    try:
+        return psutil.Process(process_id).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.fixture
+def export_tools(tmp_path, monkeypatch):
+    """Installs a shell script as the export environment's Python."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+    def install(script):
+        def build(folder, python, requirements):
+            write(python.parent, {python.name: f"#!/bin/sh\n{script}"})
+            python.chmod(0o755)
+
+        monkeypatch.setattr(environment, "_build", build)
+        return environment.export_python()
+
+    return install
+
+
+def test_a_converted_repository_is_fetched_once_and_only_what_is_needed(hub, store, capfd):
+    extras = {"onnx/model.onnx": b"o" * 9000, "model.safetensors": b"s" * 9000, "run.py": b"x"}
+    hub.repositories["org/ov"] = CONVERTED | extras
+    with ThreadPoolExecutor() as pool:
+        folders = list(pool.map(lambda _: ensure_model("org/ov", store / "m"), range(3)))
+    assert folders == [store / "m"] * 3
+    assert sorted(hub.downloads) == sorted(CONVERTED)
+    assert visible(store / "m") == sorted([*CONVERTED, "ovserve_source.json"])
+    assert visible(store) == ["m"]
+    size = sum(map(len, CONVERTED.values()))
+    assert f"Fetching org/ov: {size} bytes in 7 files" in capfd.readouterr().err
+    with pytest.raises(LoadError, match="holds org/ov, not other/ov"):
+        ensure_model("other/ov", store / "m")
+
+
+def test_without_weights_only_the_tokenizer_is_fetched(hub, store, tmp_path):
+    hub.repositories["org/ov"] = CONVERTED
+    options = LlmOptions(source_model="org/ov", draft_source_model="org/absent")
+    resolved = resolve_options(options, tmp_path, Settings(), weights=False)
+    assert resolved.models_path == str(store / "ov-int8-tokenizer")
+    assert sorted(hub.downloads) == sorted(name for name in CONVERTED if "_model" not in name)
+
+
+def test_one_gguf_model_is_chosen_with_all_its_parts(hub, store):
+    parts = ["q8/m-00001-of-00002.gguf", "q8/m-00002-of-00002.gguf"]
+    hub.repositories["org/g"] = dict.fromkeys([*parts, "m-q4.gguf"], gguf())
+    with pytest.raises(LoadError, match=r"one of: q8/m-00001-of-00002\.gguf, m-q4\.gguf\."):
+        ensure_model("org/g", store / "g")
+    model = ensure_model("org/g", store / "g", gguf_filename=parts[0])
+    assert model.read_bytes() == gguf()
+    assert sorted(hub.downloads) == parts
+
+
+def test_an_adapter_is_fetched_by_its_id(hub, store, tmp_path):
+    adapter = {"adapter_model.safetensors": b"w", "adapter_config.json": b"{}"}
+    hub.repositories["org/pirate"] = adapter | {"optimizer.pt": b"o"}
+    options = LlmOptions(
+        models_path=str(write(tmp_path / "base", CONVERTED)),
+        lora_adapter=(LoraAdapter(name="p", path="org/pirate"),),
+    )
+    resolved = resolve_options(options, tmp_path, Settings())
+    assert resolved.lora_adapter[0].path == str(store / "org--pirate-lora")
+    assert sorted(hub.downloads) == sorted(adapter)
+
+
+@pytest.mark.parametrize(
+    ("source", "device", "message"),
+    [
+        ("org/absent", "CPU", "no such model"),
+        ("not a/model/id", "CPU", "neither a path"),
+        ("org/raw", "NPU", "weight format to int4"),
+        ("org/t5", "CPU", "encoder-decoder"),
+    ],
+)
+def test_a_refusal_comes_before_the_weights(hub, store, source, device, message):
+    hub.repositories["org/raw"] = CHECKPOINT
+    hub.repositories["org/t5"] = CHECKPOINT | {"config.json": b'{"is_encoder_decoder": true}'}
+    with pytest.raises(LoadError, match=message):
+        ensure_model(source, store / "m", target_device=device)
+    assert "model.safetensors" not in hub.downloads
+    assert visible(store) == []
+
+
+def test_abort_ends_a_download_and_whoever_waits_for_it(hub, store, caplog):
+    hub.repositories["org/ov"] = CONVERTED
+    hub.stall = "openvino_model.bin"
+    with ThreadPoolExecutor() as pool:
+        fetches = [pool.submit(ensure_model, "org/ov", store / "m") for _ in range(2)]
+        wait_until(lambda: hub.stalled.is_set() and "Waiting for another" in caplog.text)
+        abort()
+        assert all("interrupted" in str(each.exception()) for each in fetches)
+    assert visible(store) == []
+    hub.resume.set()
+    assert (ensure_model("org/ov", store / "m") / "openvino_model.bin").read_bytes() == b"weights"
+
+
+@posix_only
+@pytest.mark.parametrize("ending", ["SIGINT", "SIGTERM", "SIGKILL"])
+def test_an_interrupted_export_leaves_nothing(export_tools, store, tmp_path, ending):
+    export_tools(
+        f'sleep 600 & echo $! > "{tmp_path}/draft"; mv "{tmp_path}"/draft "$PIDFILE"; wait'
+    )
+    source = write(tmp_path / "raw", CHECKPOINT)
+    script = (
+        "import signal, sys, pathlib; from ovserve.store.fetching import ensure_model;"
+        "signal.signal(signal.SIGINT, signal.default_int_handler);"
+        "ensure_model(sys.argv[1], pathlib.Path(sys.argv[2]))"
+    )
+    with subprocess.Popen(
+        [sys.executable, "-c", script, source, store / "m"],
+        env=os.environ | {"PIDFILE": str(tmp_path / "pid")},
+    ) as parent:
+        wait_until((tmp_path / "pid").exists)
+        children = [child.pid for child in psutil.Process(parent.pid).children(recursive=True)]
+        parent.send_signal(getattr(signal, ending))
+    assert int((tmp_path / "pid").read_text()) in children
+    wait_until(lambda: all(map(has_ended, children)))
+    assert visible(store) == []
+
+
+@posix_only
+def test_a_failed_export_reports_the_tools_words(export_tools, store, tmp_path):
+    export_tools('echo "$@"; exit 3')
+    source = str(write(tmp_path / "raw", CHECKPOINT))
+    with pytest.raises(LoadError, match="failed with code 3") as failure:
+        ensure_model(source, store / "m", weight_format="int4", target_device="NPU")
+    assert "--weight-format int4 --sym --group-size -1" in str(failure.value)
+    assert "trust" not in str(failure.value)
+    assert visible(store) == []
+
+
+@posix_only
+def test_the_environment_is_rebuilt_only_when_its_pins_change(export_tools, tmp_path, monkeypatch):
+    monkeypatch.setattr(environment, "shipped", lambda name: tmp_path)
+    write(tmp_path, {"requirements.txt": "a==1\n"})
+    export_tools("first")
+    write(tmp_path, {"requirements.txt": "# a note\r\na==1\r\n"})
+    assert "first" in export_tools("second").read_text()
+    write(tmp_path, {"requirements.txt": "a==2\n"})
+    assert "third" in export_tools("third").read_text()
+
+
+def test_overwriting_replaces_the_model_and_keeps_the_users_files(store, tmp_path):
+    old = write(tmp_path / "old", CONVERTED | {"chat_template.jinja": "old"})
+    new = write(tmp_path / "new", CONVERTED | {"openvino_model.bin": "new"})
+    folder = write(store / "m", {"graph.pbtxt": "mine"})
+    fetch(Order(source=str(old)), folder)
+    fetch(Order(source=str(new)), folder, overwrite=True)
+    assert visible(folder) == sorted([*CONVERTED, "graph.pbtxt", "ovserve_source.json"])
+    assert (folder / "openvino_model.bin").read_text() == "new"

@@ -1,0 +1,88 @@
+import json
+from pathlib import Path
+
+import pytest
+from platformdirs import user_cache_path
+
+from ovserve.store import locations
+from ovserve.store.locations import default_store, find_graph, shipped
+from ovserve.store.orders import Order
+from ovserve.store.resolving import folder_in_store, resolve_model, resolve_options
+from ovserve.store.selection import checkpoint_weights
+from ovserve.types import LlmOptions, LoadError, Settings
+from ovserve.types.options import LoraAdapter
+from tests.store.samples import CONVERTED, gguf, write
+
+
+def test_paths_are_relative_to_the_graph(tmp_path):
+    write(tmp_path / "main", CONVERTED)
+    write(tmp_path, {"g/draft/d.gguf": gguf(), "g/a.safetensors": "", "g/t.json": '\ufeff{"a": 1}'})
+    options = LlmOptions(
+        models_path="../main/",
+        draft_models_path="draft",
+        response_template="t.json",
+        lora_adapter=(LoraAdapter(name="a", path="a.safetensors", scale=2.0),),
+    )
+    resolved = resolve_options(options, tmp_path / "g", Settings())
+    assert Path(resolved.models_path) == tmp_path / "main"
+    assert Path(resolved.draft_models_path) == tmp_path / "g/draft/d.gguf"
+    assert Path(resolved.lora_adapter[0].path) == tmp_path / "g/a.safetensors"
+    assert json.loads(resolved.response_template) == {"a": 1}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "models_path, source_model"),
+        ({"models_path": "gone"}, "no model at"),
+        ({"models_path": "half"}, "no openvino_model.xml"),
+        ({"models_path": "m/openvino_model.xml"}, "Name its folder"),
+        ({"models_path": "m", "response_template": "gone.json"}, "Cannot read .*gone.json"),
+        ({"models_path": "m", "lora_adapter": (LoraAdapter(name="a", path="m/x"),)}, "'a' is not"),
+    ],
+)
+def test_a_fault_is_named(tmp_path, options, message):
+    write(tmp_path / "m", CONVERTED)
+    write(tmp_path / "half", {"openvino_tokenizer.xml": ""})
+    with pytest.raises(LoadError, match=message):
+        resolve_options(LlmOptions(**options), tmp_path, Settings())
+
+
+def test_folders_in_the_store(store):
+    def folder(**fields):
+        return folder_in_store(Order(source="org/name", **fields), store).relative_to(store)
+
+    assert folder() == folder(target_device="GPU.1") == Path("name-int8")
+    assert folder(weight_format="int4", target_device="NPU") == Path("name-int4-npu")
+    record = {"source": "org/name", "weight_format": "int8"}
+    write(store / "org/name", CONVERTED | {"ovserve_source.json": record})
+    assert folder() == Path("org/name")
+    assert folder(weight_format="fp16") == Path("name-fp16")
+
+
+def test_a_wheel_keeps_models_out_of_site_packages(tmp_path, monkeypatch):
+    package = write(tmp_path / "site/ovserve", {"graphs/llm.pbtxt": "", "export/recipes.toml": ""})
+    monkeypatch.setattr(locations, "PACKAGE", package)
+    monkeypatch.delenv("OVMS_MODEL_REPOSITORY_PATH", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+    assert find_graph("llm") == find_graph("graphs/llm.pbtxt") == package / "graphs/llm.pbtxt"
+    assert default_store() == user_cache_path("ovserve") / "models"
+
+    settings = Settings(model_store=tmp_path / "chosen")
+    model = write(tmp_path / "chosen/name-int8", CONVERTED)
+    assert resolve_model("../models/name-int8", "org/name", shipped("graphs"), settings) == model
+
+
+def test_the_users_own_graph_wins(tmp_path, monkeypatch):
+    monkeypatch.chdir(write(tmp_path, {"graphs/llm.pbtxt": ""}))
+    assert find_graph("graphs/llm.pbtxt") == Path("graphs/llm.pbtxt")
+    with pytest.raises(LoadError, match=r"ready graphs are: .*llm"):
+        find_graph("elsewhere/llm.pbtxt")
+
+
+def test_one_copy_of_the_weights_is_chosen():
+    shards = ["model-00001-of-00002.safetensors", "model.safetensors.index.json"]
+    others = ["consolidated.safetensors", "pytorch_model.bin", "models/model.safetensors"]
+    assert checkpoint_weights(shards + others) == shards
+    assert checkpoint_weights(others) == ["pytorch_model.bin"]
