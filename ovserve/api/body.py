@@ -1,0 +1,86 @@
+"""Bytes to JSON values, within the limits."""
+
+import codecs
+import re
+from itertools import accumulate
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from ovserve.api.fields import invalid_field
+from ovserve.api.limits import MAX_JSON_VALUES, MAX_NESTING
+from ovserve.types import Call, Payload, RequestError
+
+T = TypeVar("T")
+
+_DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[{]}")
+_HALF_SURROGATE = re.compile(rb"\\ud[89ab]..(?!\\ud[c-f])", re.IGNORECASE)
+
+
+class _Envelope(Struct):
+    model: str | None = None
+    stream: bool | None = None
+
+
+def peek(body: bytes) -> tuple[str, bool]:
+    """The model's name (empty if absent) and whether to stream. Builds no other value."""
+    envelope = _decode(body, _Envelope, None)
+    return envelope.model or "", bool(envelope.stream)
+
+
+def load(payload: Payload) -> Call:
+    return Call(payload, decode_object(payload.body) if payload.body else {})
+
+
+def decode_object(data: bytes, param: str | None = None) -> dict[str, Any]:
+    """Decode the body, or the JSON text held by the field `param`."""
+    _check_size(data, param)
+    return _decode(data, dict[str, Any], param)
+
+
+def _decode(data: bytes, kind: type[T], param: str | None) -> T:
+    try:
+        return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=kind)
+    except RecursionError:
+        raise _too_deep(param) from None
+    except msgspec.ValidationError as error:
+        if kind is _Envelope and " - at " in str(error):
+            raise invalid_field(error) from None
+        cause = str(error)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        # msgspec reports half a pair as truncated input, which sends people the wrong way.
+        unpaired = _HALF_SURROGATE.search(data.replace(b"\\\\", b""))
+        cause = "a string holds half of a UTF-16 surrogate pair" if unpaired else str(error)
+    raise RequestError(
+        f"{_subject(param)} is not a valid JSON object: {cause}.", param=param, code="invalid_json"
+    )
+
+
+def _check_size(data: bytes, param: str | None) -> None:
+    """Count values and depth on the bytes, before any of them takes memory."""
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    # A value has at most four quotes: its key's and its own.
+    if unescaped.count(b'"') > 4 * MAX_JSON_VALUES:
+        raise _too_many(param)
+    outside_strings = b"".join(unescaped.split(b'"')[::2])
+    steps = outside_strings.translate(_DEPTH_STEPS, delete=_NOT_BRACKETS)
+    if outside_strings.count(b",") + len(steps) // 2 > MAX_JSON_VALUES:
+        raise _too_many(param)
+    if max(accumulate(memoryview(steps).cast("b")), default=0) > MAX_NESTING:
+        raise _too_deep(param)
+
+
+def _subject(param: str | None) -> str:
+    return f"`{param}`" if param else "The request body"
+
+
+def _too_deep(param: str | None) -> RequestError:
+    message = f"{_subject(param)} is nested more than {MAX_NESTING} levels deep."
+    return RequestError(message, param=param, code="limit_exceeded")
+
+
+def _too_many(param: str | None) -> RequestError:
+    message = f"{_subject(param)} holds more than {MAX_JSON_VALUES} JSON values."
+    return RequestError(message, param=param, code="limit_exceeded")

@@ -1,0 +1,157 @@
+"""OpenAI's chat completions: the request."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from ovserve.api.conversation import (
+    Function,
+    Name,
+    ToolChoice,
+    Typed,
+    checked_tools,
+    chosen_mode,
+    chosen_tool,
+    read_arguments,
+    read_content,
+    read_rendering,
+)
+from ovserve.api.fields import Json, Unsupported, each, quoted, read, refuse, unsupported
+from ovserve.api.limits import MAX_MESSAGES, MAX_TOOLS, check_count
+from ovserve.api.openai_reply import ReplyOptions
+from ovserve.api.sampling import base_request
+from ovserve.types import Call, Message, Request, Tool, ToolCall
+
+_TEXT_ONLY = "only text is served"
+_UNSUPPORTED = {
+    "audio": Unsupported(_TEXT_ONLY),
+    "modalities": Unsupported(_TEXT_ONLY, ([], ["text"])),
+    "functions": Unsupported("use `tools`", ([],)),
+    "function_call": Unsupported("use `tool_choice`", ("none", "auto")),
+    "web_search_options": Unsupported("the server runs no tools of its own"),
+    "echo": Unsupported("use it on the completions route", (False,)),
+}
+_UNSUPPORTED_IN_MESSAGE = {
+    "audio": Unsupported(_TEXT_ONLY),
+    "images": Unsupported(_TEXT_ONLY, ([],)),
+    "function_call": Unsupported("use `tool_calls`"),
+}
+
+
+class _Chat(Struct):
+    messages: Annotated[list[Any], Meta(min_length=1)]
+    tools: list[Any] = []
+    tool_choice: str | Json = "auto"
+    parallel_tool_calls: bool = True
+    logprobs: bool = False
+
+
+class _Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Any = None
+    refusal: str = ""
+    reasoning: str = ""
+    reasoning_content: str = ""
+    tool_calls: list[Any] = []
+    tool_call_id: str | None = None
+    name: str | None = None
+    tools: list[Any] = []
+
+
+class _Invocation(Struct):
+    name: Name
+    arguments: str | Json | None = None
+
+
+class _PastCall(Struct):
+    function: _Invocation
+    id: str = ""
+
+
+class _Declaration(Struct):
+    function: Function
+
+
+class _AllowedTools(Struct):
+    mode: str
+    tools: list[_Declaration]
+
+
+class _AllowedChoice(Struct):
+    allowed_tools: _AllowedTools
+
+
+def parse_chat(call: Call) -> Request:
+    refuse(call.fields, _UNSUPPORTED)
+    chat = read(call.fields, _Chat)
+    check_count(len(chat.messages), MAX_MESSAGES, "messages")
+    messages = tuple(_read_message(*item) for item in each(chat.messages, "messages"))
+    tools = _read_tools(chat.tools, "tools")
+    on_messages = tuple(tool for message in messages for tool in message.tools)
+    check_count(len(tools) + len(on_messages), MAX_TOOLS, "tools")
+    tools, tool_choice = _read_tool_choice(chat.tool_choice, tools, on_messages)
+    return replace(
+        base_request(call, logprobs=chat.logprobs),
+        messages=messages,
+        rendering=read_rendering(call.fields),
+        tools=tools,
+        tool_choice=tool_choice,
+        parallel_tool_calls=chat.parallel_tool_calls,
+        return_tokens=read(call.fields, ReplyOptions).return_token_ids,
+    )
+
+
+def _read_message(value: Any, where: str) -> Message:
+    message = read(value, _Message, where)
+    refuse(value, _UNSUPPORTED_IN_MESSAGE, where)
+    calls = each(message.tool_calls, f"{where}.tool_calls")
+    return Message(
+        role=message.role,
+        content=read_content(message.content, f"{where}.content") or message.refusal,
+        reasoning=message.reasoning or message.reasoning_content,
+        tool_calls=tuple(_read_past_call(*item) for item in calls),
+        tool_call_id=message.tool_call_id,
+        name=message.name,
+        tools=_read_tools(message.tools, f"{where}.tools"),
+    )
+
+
+def _read_past_call(value: Any, where: str) -> ToolCall:
+    _expect_function(value, where)
+    call = read(value, _PastCall, where)
+    arguments = read_arguments(call.function.arguments or "", f"{where}.function.arguments")
+    return ToolCall(call.id, call.function.name, arguments)
+
+
+def _read_tools(values: list[Any], where: str) -> tuple[Tool, ...]:
+    check_count(len(values), MAX_TOOLS, where)
+    return checked_tools((_read_tool(*item) for item in each(values, where)), where)
+
+
+def _read_tool(value: Any, where: str) -> Tool:
+    _expect_function(value, where)
+    return read(value, _Declaration, where).function.tool()
+
+
+def _expect_function(value: Any, where: str) -> None:
+    if isinstance(value, dict) and value.get("type") not in (None, "function"):
+        kind = read(value, Typed, where).type
+        raise unsupported(where, f"its type is {quoted(kind)}, and this route takes functions only")
+
+
+def _read_tool_choice(
+    choice: str | Json, tools: tuple[Tool, ...], on_messages: tuple[Tool, ...]
+) -> tuple[tuple[Tool, ...], ToolChoice]:
+    """The request's tools that stay on offer, and the choice among them."""
+    known = tools + on_messages
+    if isinstance(choice, str):
+        return tools, chosen_mode(choice, known)
+    if choice.get("type") != "allowed_tools":
+        return tools, chosen_tool(_read_tool(choice, "tool_choice").name, known)
+    if on_messages:
+        raise unsupported("tool_choice", "`allowed_tools` cannot narrow a message's tools")
+    allowed = read(choice, _AllowedChoice, "tool_choice").allowed_tools
+    check_count(len(allowed.tools), MAX_TOOLS, "tool_choice.allowed_tools.tools")
+    tools = checked_tools(chosen_tool(entry.function.name, known) for entry in allowed.tools)
+    return tools, chosen_mode(allowed.mode, tools)

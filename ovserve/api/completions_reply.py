@@ -1,0 +1,53 @@
+"""OpenAI's completions: the reply."""
+
+import codecs
+from collections import Counter, defaultdict
+from functools import partial
+
+from ovserve.api.fields import Json
+from ovserve.api.openai_reply import ChoiceWriter, Draft
+from ovserve.api.writing import logprob_of
+from ovserve.types import Prompt, Token
+
+
+class CompletionWriter(ChoiceWriter):
+    id_prefix = "cmpl-"
+    reply_object = chunk_object = "text_completion"
+    text_choice = b'{"index":%d,"text":%b,"logprobs":null,"finish_reason":null}'
+
+    def __init__(self, prompt: Prompt) -> None:
+        super().__init__(prompt)
+        self._offsets: Counter[int] = Counter()
+        # Offsets count characters, and a character may span tokens.
+        self._decoders: defaultdict[int, codecs.IncrementalDecoder] = defaultdict(
+            partial(codecs.getincrementaldecoder("utf-8"), "replace")
+        )
+
+    def _opening(self) -> Json:
+        return {"text": ""}
+
+    def _delta(self, index: int, draft: Draft) -> Json:
+        return {"text": "".join(draft.text)}
+
+    def _whole(self, index: int, draft: Draft) -> Json:
+        return self._delta(index, draft)
+
+    def _reason(self, index: int) -> str:
+        return "length" if super()._reason(index) == "length" else "stop"
+
+    def _logprobs_of(self, index: int, tokens: list[Token]) -> Json:
+        texts = [self._token_text(token) for token in tokens]
+        logprobs = [logprob_of(token) for token in tokens]
+        offsets = []
+        for token in tokens:
+            offsets.append(self._offsets[index])
+            self._offsets[index] += len(self._decoders[index].decode(token.piece))
+        return {
+            "tokens": texts,
+            "token_logprobs": logprobs,
+            "top_logprobs": [
+                None if logprob is None else {text: logprob}
+                for text, logprob in zip(texts, logprobs, strict=True)
+            ],
+            "text_offset": offsets,
+        }

@@ -1,0 +1,148 @@
+"""The parts of a conversation that the chat, Responses and Messages dialects share."""
+
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from ovserve.api.body import decode_object
+from ovserve.api.fields import Json, each, invalid, missing, quoted, read, unsupported
+from ovserve.api.limits import MAX_NAME_LENGTH, MAX_TOOLS, check_count
+from ovserve.types import Rendering, RequestError, Tool
+
+Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_LENGTH)]
+Content = str | tuple[str, ...]
+ToolChoice = Literal["auto", "none", "required"] | Tool
+
+_TEXT_PARTS = frozenset({"text", "input_text", "output_text", "summary_text", "reasoning_text"})
+_MEDIA = ("image", "audio", "video", "file", "document")
+
+
+class Function(Struct):
+    name: Name
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+    def tool(self) -> Tool:
+        return Tool(self.name, self.description, self.parameters, bool(self.strict))
+
+
+class Typed(Struct):
+    type: str
+
+
+class _Part(Struct):
+    type: str = "text"
+    text: str | None = None
+    refusal: str | None = None
+
+
+class _Switches(Struct):
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    reasoning_effort: Name | float | None = None
+
+
+class _Template(Struct):
+    chat_template: str | None = None
+    chat_template_kwargs: Json = {}
+    documents: tuple[Json, ...] = ()
+
+
+def read_content(value: Any, where: str) -> Content:
+    """A string, or a list of text parts."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    if not isinstance(value, list):
+        raise invalid(where, "expected a string or an array of parts")
+    return content_of([read_text_part(part, path) for part, path in each(value, where)])
+
+
+def content_of(texts: Sequence[str]) -> Content:
+    return tuple(texts) if len(texts) > 1 else "".join(texts)
+
+
+def read_text_part(value: Any, where: str) -> str:
+    if isinstance(value, str):
+        return value
+    part = read(value, _Part, where)
+    if part.type == "refusal":
+        return part.refusal or ""
+    if part.type not in _TEXT_PARTS:
+        raise not_text(part.type, where)
+    if part.text is None:
+        raise missing(f"{where}.text")
+    return part.text
+
+
+def not_text(kind: str, where: str) -> RequestError:
+    if any(medium in kind for medium in _MEDIA):
+        reason = (
+            f"its type is {quoted(kind)}, and this server takes text, not images, audio or files"
+        )
+        return unsupported(where, reason)
+    return unsupported(where, f"its type {quoted(kind)} is unknown to this server")
+
+
+def read_arguments(value: str | Json, where: str) -> str:
+    """A past call's arguments as the text of a JSON object."""
+    if not isinstance(value, str):
+        return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
+    text = value.removeprefix("\ufeff")
+    if text.strip() in ("", "null"):  # How some servers and clients spell "no arguments".
+        return "{}"
+    decode_object(text.encode(), where)
+    return text
+
+
+def checked_tools(tools: Iterable[Tool], param: str = "tools") -> tuple[Tool, ...]:
+    by_name: dict[str, Tool] = {}
+    for tool in tools:
+        if by_name.setdefault(tool.name, tool) != tool:
+            raise invalid(param, f"two different tools are named {quoted(tool.name)}")
+        check_count(len(by_name), MAX_TOOLS, param, "or more tools")
+    return tuple(by_name.values())
+
+
+def chosen_tool(name: str, tools: Sequence[Tool]) -> Tool:
+    for tool in tools:
+        if tool.name == name:
+            return tool
+    raise invalid("tool_choice", f"`tools` has no function named {quoted(name)}")
+
+
+def chosen_mode(mode: str, tools: Sequence[Tool]) -> ToolChoice:
+    if mode == "required" and not tools:
+        raise invalid("tool_choice", "it demands a call, but `tools` has no function")
+    modes: Any = Literal["auto", "none", "required"]
+    choice: ToolChoice = read(mode, modes, "tool_choice")
+    return choice
+
+
+def read_rendering(fields: Json, *, effort: str | None = None, prefill: bool = False) -> Rendering:
+    """`effort` and `prefill` are what the dialect said in its own spelling."""
+    template = read(fields, _Template)
+    outer = read(fields, _Switches)
+    inner = read(template.chat_template_kwargs, _Switches, "chat_template_kwargs")
+    continuing = _first(outer.continue_final_message, inner.continue_final_message, prefill)
+    prompting = _first(outer.add_generation_prompt, inner.add_generation_prompt, not continuing)
+    if continuing and prompting:
+        raise invalid("add_generation_prompt", "it excludes `continue_final_message`")
+    return Rendering(
+        add_generation_prompt=prompting,
+        continue_final_message=continuing,
+        documents=template.documents,
+        reasoning_effort=_first(effort, outer.reasoning_effort, inner.reasoning_effort),
+        variables={
+            name: value
+            for name, value in template.chat_template_kwargs.items()
+            if name not in _Switches.__struct_fields__ and value is not None
+        },
+        template=template.chat_template,
+    )
+
+
+def _first(*values: Any) -> Any:
+    return next((value for value in values if value is not None), None)

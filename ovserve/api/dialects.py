@@ -1,0 +1,80 @@
+"""The table of operations. A new dialect is one row."""
+
+from collections.abc import Callable, Iterable
+
+from msgspec import Struct
+
+from ovserve.api import tokens
+from ovserve.api.chat_reply import ChatWriter
+from ovserve.api.chat_request import parse_chat
+from ovserve.api.completions_reply import CompletionWriter
+from ovserve.api.completions_request import parse_completion
+from ovserve.api.errors import openai_error
+from ovserve.api.fields import invalid
+from ovserve.api.writing import StreamWriter
+from ovserve.types import Call, Event, Prompt, Reply, Request, RequestError
+
+
+class Dialect(Struct, frozen=True):
+    """How one operation is read and answered by a graph with a language model."""
+
+    parse: Callable[[Call], Request]
+    writer: Callable[[Prompt], StreamWriter] | None = None
+    """For operations that generate."""
+    prepared: Callable[[Prompt], Reply] | None = None
+    """For operations that end at the prompt."""
+    error: Callable[[RequestError, bool], Reply] = openai_error
+
+
+_DIALECTS = {
+    "chat/completions": Dialect(parse_chat, ChatWriter),
+    "completions": Dialect(parse_completion, CompletionWriter),
+    "chat/completions/render": Dialect(
+        tokens.ending_at("render", parse_chat), prepared=tokens.chat_render_reply
+    ),
+    "completions/render": Dialect(
+        tokens.ending_at("render", parse_completion), prepared=tokens.completion_render_reply
+    ),
+    "tokenize": Dialect(tokens.parse_tokenize, prepared=tokens.tokenize_reply),
+    "detokenize": Dialect(tokens.parse_detokenize, prepared=tokens.detokenize_reply),
+}
+
+OPERATIONS = (
+    *(operation for operation in _DIALECTS if not operation.startswith("kserve/")),
+    "embeddings",
+    "rerank",
+)
+"""The REST paths after a prefix such as `/v1/`. KServe has routes of its own."""
+
+STREAMED_OPERATIONS = frozenset(name for name, dialect in _DIALECTS.items() if dialect.writer)
+"""Any other operation answers with one JSON body, whatever `stream` says."""
+
+
+def parse(call: Call) -> Request:
+    operation = call.payload.operation
+    if operation not in _DIALECTS:
+        raise invalid("model", f"it generates text, and does not serve {operation}")
+    return _DIALECTS[operation].parse(call)
+
+
+def stream_writer(prompt: Prompt) -> StreamWriter:
+    operation = prompt.request.call.payload.operation
+    if not (writer := _DIALECTS[operation].writer):
+        raise ValueError(f"{operation} is answered from the prompt, not from events")
+    return writer(prompt)
+
+
+def complete(prompt: Prompt, events: Iterable[Event]) -> Reply:
+    return stream_writer(prompt).complete(events)
+
+
+def prepared(prompt: Prompt) -> Reply:
+    operation = prompt.request.call.payload.operation
+    if not (reply := _DIALECTS[operation].prepared):
+        raise ValueError(f"{operation} is answered from events, not from the prompt")
+    return reply(prompt)
+
+
+def error_reply(operation: str, error: RequestError, *, streaming: bool = False) -> Reply:
+    dialect = _DIALECTS.get(operation)
+    return (dialect.error if dialect else openai_error)(error, streaming)

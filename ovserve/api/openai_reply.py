@@ -1,0 +1,181 @@
+"""What OpenAI's chat and completions replies share: the envelope, choices and usage."""
+
+import time
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import ClassVar
+
+from msgspec import Struct
+
+from ovserve.api.fields import Json, read
+from ovserve.api.writing import Outcome, encode
+from ovserve.types import Event, Prompt, Reasoning, Reply, Text, Token, Tokens, ToolCall, Usage
+
+
+class _StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class ReplyOptions(Struct):
+    stream_options: _StreamOptions | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+
+class Draft(Struct):
+    """What a choice has produced and not yet sent."""
+
+    text: list[str] = []
+    reasoning: list[str] = []
+    calls: list[ToolCall] = []
+    tokens: list[Token] = []
+
+
+class ChoiceWriter(ABC):
+    """Events gather in each choice's draft, which a stream sends at once and a reply at the end."""
+
+    id_prefix: ClassVar[str]
+    reply_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+    text_choice: ClassVar[bytes]
+    """A streamed choice that holds only text, with places for its index and the text."""
+
+    def __init__(self, prompt: Prompt) -> None:
+        request, payload = prompt.request, prompt.request.call.payload
+        self._prompt = prompt
+        self._options = read(request.call.fields, ReplyOptions)
+        self._logprobs = bool(request.sampling.get("logprobs"))
+        self._outcome = Outcome(prompt)
+        self._drafts: defaultdict[int, Draft] = defaultdict(Draft)
+        for index in range(len(prompt.inputs) * request.n):
+            self._drafts[index] = Draft()
+        self._opened: set[int] = set()
+        self._envelope = {
+            "id": self.id_prefix + payload.id,
+            "object": self.chunk_object,
+            "created": int(time.time()),
+            "model": payload.model,
+        }
+        self._chunk_head = encode(self._envelope)[:-1] + b',"choices":['
+
+    @abstractmethod
+    def _opening(self) -> Json:
+        """The fields of a choice's first chunk."""
+
+    @abstractmethod
+    def _delta(self, index: int, draft: Draft) -> Json:
+        """The fields of a chunk that sends the draft."""
+
+    @abstractmethod
+    def _whole(self, index: int, draft: Draft) -> Json:
+        """The fields of an unstreamed choice."""
+
+    @abstractmethod
+    def _logprobs_of(self, index: int, tokens: list[Token]) -> Json: ...
+
+    def write(self, event: Event) -> Sequence[Reply]:
+        if type(event) is Text and event.choice in self._opened:
+            if not event.text:
+                return ()
+            if not self._drafts[event.choice].tokens:  # Nearly every token takes this path.
+                return (self._chunk(self.text_choice % (event.choice, encode(event.text))),)
+        readable = self._gather(event)
+        replies = self._open_choices()
+        if readable and isinstance(event, Text | Reasoning | ToolCall):
+            replies.append(self._send(event.choice, None))
+        return replies
+
+    def close(self) -> Sequence[Reply]:
+        replies = self._open_choices()
+        replies += [self._send(index, self._reason(index)) for index in sorted(self._drafts)]
+        if (options := self._options.stream_options) and options.include_usage:
+            usage = _usage(self._outcome.usage)
+            replies.append(Reply(encode(self._envelope | {"choices": [], "usage": usage})))
+        return [*replies, Reply(b"[DONE]")]
+
+    def complete(self, events: Iterable[Event]) -> Reply:
+        for event in events:
+            self._gather(event)
+        choices = [
+            self._choice(index, self._whole(index, draft), draft.tokens, self._reason(index))
+            | self._prompt_ids(index)
+            for index, draft in sorted(self._drafts.items())
+        ]
+        usage = _usage(self._outcome.usage)
+        fields = {"object": self.reply_object, "choices": choices, "usage": usage}
+        return Reply(encode(self._envelope | fields))
+
+    def _gather(self, event: Event) -> bool:
+        """Add the event to its draft, and say whether it gave a client something to read."""
+        self._outcome.note(event)
+        match event:
+            case Text(text, choice) if text:
+                self._drafts[choice].text.append(text)
+            case Reasoning(text, choice) if text:
+                self._drafts[choice].reasoning.append(text)
+            case ToolCall():
+                self._drafts[event.choice].calls.append(event)
+            case Tokens():
+                if self._logprobs or self._options.return_token_ids:
+                    self._drafts[event.choice].tokens += event.tokens
+                return False
+            case _:
+                return False
+        return True
+
+    def _open_choices(self) -> list[Reply]:
+        if len(self._opened) == len(self._drafts):
+            return []
+        indexes = sorted(self._drafts.keys() - self._opened)
+        self._opened.update(indexes)
+        choices = (
+            self._choice(index, self._opening(), [], None) | self._prompt_ids(index)
+            for index in indexes
+        )
+        return [self._chunk(encode(choice)) for choice in choices]
+
+    def _send(self, index: int, reason: str | None) -> Reply:
+        draft, self._drafts[index] = self._drafts[index], Draft()
+        choice = self._choice(index, self._delta(index, draft), draft.tokens, reason)
+        return self._chunk(encode(choice))
+
+    def _chunk(self, choice: bytes) -> Reply:
+        return Reply(b"%b%b]}" % (self._chunk_head, choice))
+
+    def _choice(self, index: int, fields: Json, tokens: list[Token], reason: str | None) -> Json:
+        logprobs = self._logprobs_of(index, tokens) if self._logprobs and tokens else None
+        choice = {"index": index, **fields, "logprobs": logprobs, "finish_reason": reason}
+        if self._options.return_token_ids:
+            choice["token_ids"] = [token.id for token in tokens]
+        if reason and (stop_string := self._outcome.finish(index).stop_string):
+            choice["stop_reason"] = stop_string
+        return choice
+
+    def _reason(self, index: int) -> str:
+        return self._outcome.finish(index).reason
+
+    def _prompt_ids(self, index: int) -> Json:
+        if not self._options.return_token_ids:
+            return {}
+        inputs = self._prompt.inputs
+        encoded = inputs[min(index // self._prompt.request.n, len(inputs) - 1)]
+        return {"prompt_token_ids": encoded.token_ids}
+
+    def _token_text(self, token: Token) -> str:
+        if self._options.return_tokens_as_token_ids:
+            return f"token_id:{token.id}"
+        return token.piece.decode(errors="replace")
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {
+            "reasoning_tokens": usage.reasoning_tokens,
+            "accepted_prediction_tokens": usage.accepted_prediction_tokens,
+        },
+    }

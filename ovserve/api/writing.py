@@ -1,0 +1,78 @@
+"""What the writers of all dialects share."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
+
+import msgspec
+
+from ovserve.types import Event, Finish, Prompt, Reply, Start, Token, ToolCall, Usage
+
+encode = msgspec.json.Encoder().encode
+
+_LEAST_LOGPROB = -9999.0
+"""OpenAI's stand-in for minus infinity, which JSON cannot hold."""
+
+
+class StreamWriter(Protocol):
+    """Writes one answer: with `write` and `close` as a stream, or with `complete` whole."""
+
+    def write(self, event: Event) -> Sequence[Reply]: ...
+
+    def close(self) -> Sequence[Reply]:
+        """End the stream, once no more events can come."""
+
+    def complete(self, events: Iterable[Event]) -> Reply: ...
+
+
+class Outcome:
+    """How an answer ended.
+
+    A user's node may drop or add any event, or release held text after `Finish`. So the ending
+    is noted as it comes, made consistent with what was really sent, and written last.
+    """
+
+    def __init__(self, prompt: Prompt) -> None:
+        prompt_tokens = sum(len(encoded.token_ids) for encoded in prompt.inputs)
+        self.usage = Usage(prompt_tokens=prompt_tokens, completion_tokens=0)
+        self._finishes: dict[int, Finish] = {}
+        self._callers: set[int] = set()
+
+    def note(self, event: Event) -> None:
+        match event:
+            case Start():
+                self.usage = msgspec.structs.replace(
+                    self.usage, prompt_tokens=event.prompt_tokens, cached_tokens=event.cached_tokens
+                )
+            case ToolCall():
+                self._callers.add(event.choice)
+            case Finish():
+                self._finishes[event.choice] = event
+            case Usage():
+                self.usage = event
+
+    def finish(self, choice: int = 0) -> Finish:
+        finish = self._finishes.get(choice, Finish("stop", choice))
+        if finish.reason == "length":
+            return finish
+        if choice in self._callers:
+            return Finish("tool_calls", choice)
+        return Finish("stop", choice, finish.stop_string)
+
+
+def named_event(kind: str, /, **fields: Any) -> Reply:
+    """A server-sent event whose body repeats its name, as in Responses and Messages."""
+    return Reply(encode({"type": kind, **fields}), kind)
+
+
+def logprob_of(token: Token) -> float | None:
+    return None if token.logprob is None else max(_LEAST_LOGPROB, token.logprob)
+
+
+def token_entry(token: Token, text: str | None = None) -> dict[str, Any]:
+    """OpenAI's description of a token and its log-probability."""
+    return {
+        "token": text or token.piece.decode(errors="replace"),
+        "logprob": logprob_of(token),
+        "bytes": list(token.piece),
+        "top_logprobs": [],
+    }
