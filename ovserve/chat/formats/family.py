@@ -24,7 +24,7 @@ class Family(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
     """What the model writes between two calls. Unset: nothing, or a line break."""
     parallel: bool = True
     triggers: tuple[str, ...] = ()
-    """No call can open without one of these. Unset: the first word of the opener."""
+    """Text that holds none of these cannot lead into a call. Unset: the opener's first word."""
 
     @cached_property
     def template(self) -> Template:

@@ -2,16 +2,19 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 
 import regex
+from msgspec.structs import replace
 
 from ovserve.chat.formats.family import Family
+from ovserve.chat.grammar import Grammars
 from ovserve.chat.parsing.contents import XmlInline
 from ovserve.chat.parsing.delimiters import Delimiter
 from ovserve.chat.parsing.reader import CONTENT, THINKING, TOOL_CALLS, Reader, offered_tools
 from ovserve.chat.parsing.template import Field
-from ovserve.chat.parsing.writing import CallShape, derive_shape
-from ovserve.types import Grammar, LoadError, ModelInfo, Request, RequestError, ToolCall
+from ovserve.chat.parsing.writing import derive_shape
+from ovserve.types import Grammar, LoadError, ModelInfo, Request, ToolCall
 
 logger = logging.getLogger(__name__)
 
@@ -57,15 +60,17 @@ class Format:
         )
         """The special tokens that must reach the parser."""
 
-        self._shape: CallShape | str
-        try:
-            self._shape = derive_shape(fields[TOOL_CALLS])
-        except ValueError as error:
-            self._shape = str(error)
-        self.write_call: Callable[[ToolCall], str] | None = (
-            None if isinstance(self._shape, str) else self._shape.write
+        self._grammars = Grammars(
+            fields,
+            anchor=self._anchor,
+            separator=calls.separator,
+            parallel=calls.parallel,
+            triggers=calls.triggers,
         )
+        self.write_call: Callable[[ToolCall], str] | None = None
         """A past call, as the model would have written it."""
+        with suppress(ValueError):
+            self.write_call = derive_shape(fields[TOOL_CALLS]).write
 
     def reader(
         self, request: Request, prompt_text: str, choice: int = 0, new_id: Callable[[], str] = str
@@ -77,15 +82,26 @@ class Format:
         content = fields.get(CONTENT)
         if not offered_tools(request) and content and content.open is None:
             del fields[TOOL_CALLS]
+        if request.constraint and content and content.close:
+            # A string in a constrained answer may hold the closer; only the last one is markup.
+            last = Delimiter(rf"(?:{content.close.source})\s*\Z")
+            fields[CONTENT] = replace(content, close=last)
         if not any(field.open or field.close for field in fields.values()):
             return None
         return Reader(fields, request, self._prefix(request, prompt_text), choice, new_id)
 
     def grammar(self, request: Request, prompt_text: str, *, guided: bool) -> Grammar | None:
         """What enforces the request's constraint and its demands on calls. Raises RequestError."""
-        if request.constraint or request.tool_choice not in ("auto", "none"):
-            raise RequestError("Constrained generation is not ready yet.")
-        return None
+        if self._warn_of_tools and offered_tools(request):
+            self._warn_of_tools = False
+            logger.warning(
+                "A request has tools, but this model has no known format for calling them. "
+                "Assuming %s; set tool_parser or response_template if it has another.",
+                self._calls.name,
+            )
+        return self._grammars.build(
+            request, lambda: self.reader(request, prompt_text), guided=guided
+        )
 
     def _prefix(self, request: Request, prompt_text: str) -> str:
         """The part of the answer that the prompt already holds."""

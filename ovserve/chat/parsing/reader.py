@@ -88,6 +88,7 @@ class Reader:
         for channel in self._channels.values():
             channel.flush()
         self._prompt_characters = self._scanner.held
+        self.is_fresh = not prefix
 
     @property
     def region(self) -> str | None:
@@ -101,7 +102,7 @@ class Reader:
     def feed(self, text: str, tokens: int) -> list[Event]:
         self._events = []
         self._uncounted_tokens += tokens
-        if self._request.constraint:
+        if (constraint := self._request.constraint) and constraint.kind != "structural_tag":
             # Whatever looks like markup in a constrained answer is part of that answer.
             text = self._feed_until_answered(text)
         self._take_all(self._scanner.feed(text))

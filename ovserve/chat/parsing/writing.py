@@ -1,6 +1,7 @@
 """Works out from a `tool_calls` field how a model writes a call."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec import Struct
@@ -11,8 +12,6 @@ from ovserve.chat.parsing.scanner import Closed, Scanner
 from ovserve.chat.parsing.spelling import spell
 from ovserve.chat.parsing.template import PLACEHOLDER, Field
 from ovserve.types import ToolCall
-
-_PROBE = ToolCall("", "probe", '{"key": "value"}')
 
 
 class CallShape(Struct, frozen=True, kw_only=True):
@@ -44,14 +43,17 @@ class CallShape(Struct, frozen=True, kw_only=True):
         opener, closer = self.delimiters(call.name)
         return opener + (f"[{body}]" if self.listed else body) + closer
 
-    def reads_back(self, lead: str = "") -> bool:
+    def reads_back(
+        self, name: str = "probe", keys: Iterable[str] = ("key",), lead: str = ""
+    ) -> bool:
         """Whether a call written after `lead` is parsed as that call."""
+        probe = ToolCall("", name, write_json(dict.fromkeys(keys, "value")))
         scanner = Scanner([self.field])
-        parts = scanner.feed(lead + self.write(_PROBE)) + scanner.finish()
+        parts = scanner.feed(lead + self.write(probe)) + scanner.finish()
         values = [part.value for part in parts if isinstance(part, Closed) and not part.error]
         try:
             (value,) = values[0] if self.listed and values else values
-            return read_call(value, self.field.content, {}) == (_PROBE.name, _PROBE.arguments)
+            return read_call(value, self.field.content, {}) == (probe.name, probe.arguments)
         except ValueError:
             return False
 

@@ -1,0 +1,174 @@
+"""Builds the grammar of a whole answer: an optional thought, then calls or constrained text."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import msgspec
+
+from ovserve.chat.grammar.calls import calls_node
+from ovserve.chat.grammar.constraints import constraint_node
+from ovserve.chat.grammar.ebnf import Node, Rules, any_of, any_text, constant, optional, sequence
+from ovserve.chat.parsing.delimiters import Delimiter
+from ovserve.chat.parsing.reader import CONTENT, THINKING, TOOL_CALLS, Reader, offered_tools
+from ovserve.chat.parsing.spelling import spell
+from ovserve.chat.parsing.template import Field
+from ovserve.chat.parsing.writing import CallShape, derive_shape
+from ovserve.types import Grammar, Request, RequestError, Tool
+
+logger = logging.getLogger(__name__)
+
+_MESSAGE_LENGTH = 400
+
+
+class Grammars:
+    def __init__(
+        self,
+        fields: Mapping[str, Field],
+        *,
+        anchor: Delimiter | None,
+        separator: str | None,
+        parallel: bool,
+        triggers: Sequence[str],
+    ) -> None:
+        self._fields = fields
+        self._anchor = anchor
+        self._separator = separator
+        self._parallel = parallel
+        self._triggers = triggers
+        content = fields.get(CONTENT)
+        self._in_blocks = content is not None and content.open is not None
+
+    def build(
+        self, request: Request, read_prompt: Callable[[], Reader | None], *, guided: bool
+    ) -> Grammar | None:
+        tools = offered_tools(request)
+        if tools and request.tool_choice != "auto":
+            with _refusing("tool_choice"):
+                calls = self._calls(request, [(tool, True) for tool in tools])
+                return self._grammar(request, read_prompt(), calls, "tool_choice")
+        if request.constraint:
+            return self._constrained(request, read_prompt(), tools)
+
+        strict = any(tool.strict for tool in tools)
+        # The reader keeps only the first call anyway, so the grammar just saves the tokens.
+        if tools and (guided or not (request.parallel_tool_calls or strict)):
+            try:
+                with _refusing("tools"):
+                    return self._free(request, read_prompt(), guided=guided, needed=strict)
+            except RequestError as error:
+                logger.warning("Answering without guidance: %r", error.message)
+        if strict:
+            with _refusing("tools"):
+                return self._free(request, read_prompt(), guided=False, needed=True)
+        return None
+
+    def _constrained(
+        self, request: Request, state: Reader | None, tools: Sequence[Tool]
+    ) -> Grammar:
+        constraint = request.constraint
+        assert constraint is not None
+        with _refusing(constraint.param):
+            answer = self._as_content(constraint_node(constraint), state)
+        if tools and constraint.kind != "structural_tag":
+            with _refusing("tools"):
+                answer = any_of(answer, self._calls(request, [(t, t.strict) for t in tools]))
+        with _refusing(constraint.param):
+            return self._grammar(request, state, answer, constraint.param)
+
+    def _free(
+        self, request: Request, state: Reader | None, *, guided: bool, needed: bool
+    ) -> Grammar:
+        """Any text, and calls that are well formed."""
+        tools = [(tool, guided or tool.strict) for tool in offered_tools(request)]
+        calls = self._calls(request, tools)
+        shape = self._shape()
+        markup = [*(self._triggers or _first_words(shape))]
+        if not self._in_blocks and THINKING in self._fields:
+            markup += _spellings(self._fields[THINKING].open)
+        text = self._as_content(any_text(markup), state)
+        if not self._in_blocks and shape.reads_back(lead="Some text.\n"):
+            answer = sequence([text, optional(calls)])
+        elif self._in_blocks and self._separator and spell(self._fields[CONTENT].close):
+            preamble = optional(sequence([text, constant(self._separator)]))
+            answer = any_of(text, sequence([preamble, calls]))
+        else:
+            answer = any_of(text, calls)
+        grammar = self._grammar(request, state, answer, "tools")
+        return msgspec.structs.replace(grammar, optional=not needed)
+
+    def _shape(self) -> CallShape:
+        try:
+            return derive_shape(self._fields[TOOL_CALLS])
+        except ValueError as error:
+            raise ValueError(f"no grammar follows from this model's tool_calls: {error}") from None
+
+    def _calls(self, request: Request, tools: Sequence[tuple[Tool, bool]]) -> Node:
+        many = self._parallel and request.parallel_tool_calls
+        named = isinstance(request.tool_choice, Tool)
+        return calls_node(self._shape(), tools, separator=self._separator, many=many and not named)
+
+    def _as_content(self, node: Node, state: Reader | None) -> Node:
+        if state is None or not self._in_blocks:
+            return node
+        content = self._fields[CONTENT]
+        opener = "" if state.region == CONTENT else spell(content.open)
+        if not (closer := spell(content.close)):
+            return sequence([constant(opener), node])
+        return {"type": "tag", "begin": opener, "content": node, "end": closer}
+
+    def _grammar(self, request: Request, state: Reader | None, answer: Node, param: str) -> Grammar:
+        steps = [*self._lead(request, state), answer] if state else [answer]
+        tag = {"type": "structural_tag", "format": sequence(steps)}
+        return Grammar(msgspec.json.encode(tag).decode(), param)
+
+    def _lead(self, request: Request, state: Reader) -> Iterator[Node]:
+        """What comes before the answer, given what the prompt has already written."""
+        if state.region == TOOL_CALLS and self._fields[TOOL_CALLS].open:
+            raise ValueError("the prompt ends inside a tool call")
+        if self._in_blocks and self._anchor and self._anchor.literals and state.is_fresh:
+            yield optional(constant(spell(self._anchor)))
+        thinking = self._fields.get(THINKING)
+        if thinking is None:
+            return
+        begun = state.region == THINKING
+        declined = request.rendering.variables.get("enable_thinking") is False
+        if not begun and (declined or state.has_thought or state.has_answered):
+            return
+        if not (closer := spell(thinking.close)):
+            raise ValueError("this model's thinking has no closer that a grammar could write")
+        gap = Rules().node('""' if self._in_blocks else '"\\n"? "\\n"?')
+        thought = [any_text(_spellings(thinking.close)), constant(closer), gap]
+        yield (
+            sequence(thought)
+            if begun
+            else optional(sequence([constant(spell(thinking.open)), *thought]))
+        )
+
+
+def _spellings(delimiter: Delimiter | None) -> list[str]:
+    """Text that holds none of these does not hold the delimiter."""
+    spellings = delimiter.literals if delimiter and delimiter.literals else [spell(delimiter)]
+    stripped = {text.strip() or text for text in spellings}
+    return sorted(t for t in stripped if t and not any(o and o in t for o in stripped - {t}))
+
+
+def _first_words(shape: CallShape) -> list[str]:
+    opener = shape.field.open
+    if opener and opener.literals:
+        return _spellings(opener)
+    words = shape.delimiters("\0")[0].partition("\0")[0].split()
+    if not words:
+        raise ValueError("this model's calls have no marker that sets them off from text")
+    return words[:1]
+
+
+@contextmanager
+def _refusing(param: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OverflowError, RecursionError) as error:
+        reason = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
+        raise RequestError(
+            f"{param} cannot be enforced: {reason[:_MESSAGE_LENGTH]}.", param=param
+        ) from None

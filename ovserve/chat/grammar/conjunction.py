@@ -1,0 +1,228 @@
+"""What several schemas demand of one value, once `$ref` and the combinators are unfolded."""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import regex
+
+from ovserve.chat.grammar.checking import check_schema
+from ovserve.chat.grammar.ebnf import Rules
+from ovserve.chat.grammar.numbers import Bound
+from ovserve.chat.parsing.calls import JSON_TYPES, follow_reference
+
+Schema = dict[str, Any] | bool
+
+ALL_TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
+_NOT_ENFORCED = {
+    *("not", "if", "dependencies", "dependentRequired", "dependentSchemas"),
+    *("patternProperties", "contains", "$dynamicRef", "$recursiveRef"),
+}
+_OF_CONTAINERS = {
+    *("properties", "required", "additionalProperties", "unevaluatedProperties", "propertyNames"),
+    *("items", "prefixItems", "minItems", "maxItems", "minProperties", "maxProperties"),
+    *("uniqueItems", "unevaluatedItems"),
+}
+_PATTERN_SECONDS = 0.05
+_STEP_COST = 4
+
+
+class Conjunction:
+    """Plain schemas that must all hold. Their combinators have been dealt with."""
+
+    def __init__(self, parts: Iterable[dict[str, Any]]) -> None:
+        self.parts = tuple(parts)
+
+    def all(self, keyword: str) -> list[Any]:
+        return [part[keyword] for part in self.parts if keyword in part]
+
+    def counts(self, what: str) -> tuple[int, int | None]:
+        """The bounds that `minWHAT` and `maxWHAT` set."""
+        least = max(map(int, self.all(f"min{what}")), default=0)
+        return least, min(map(int, self.all(f"max{what}")), default=None)
+
+    def bounds(self, side: str) -> list[Bound]:
+        inclusive = [(limit, False) for limit in self.all(side.lower())]
+        return inclusive + [(limit, True) for limit in self.all(f"exclusive{side}")]
+
+    def types(self) -> list[str]:
+        allowed = set(ALL_TYPES)
+        for part in self.parts:
+            if "type" in part:
+                named = {part["type"]} if isinstance(part["type"], str) else set(part["type"])
+                named |= {"integer"} if "number" in named else set()
+                allowed &= named | ({"null"} if part.get("nullable") is True else set())
+        return [name for name in ALL_TYPES if name in allowed]
+
+    def constants(self) -> dict[str, Any] | None:
+        """The only values allowed, if they are listed. Equal values have equal keys."""
+        lists = [*self.all("enum"), *([value] for value in self.all("const"))]
+        if not lists:
+            return None
+        first, *others = ({_identity(value): value for value in values} for values in lists)
+        types = self.types()
+        return {
+            key: value
+            for key, value in first.items()
+            if all(key in other for other in others) and self._admits(value, types)
+        }
+
+    def required(self) -> list[str]:
+        return list(dict.fromkeys(name for names in self.all("required") for name in names))
+
+    def names(self) -> list[str] | None:
+        """The properties to write, in order. None for an object whose keys are free."""
+        declared = [name for properties in self.all("properties") for name in properties]
+        names = list(dict.fromkeys(declared + self.required()))
+        closed = self.all("properties") and not any(
+            other is not False for other in self.all("additionalProperties")
+        )
+        return names if names or closed else None
+
+    def property(self, name: str | None) -> list[Schema]:
+        """The schemas of one property, or with None those of an undeclared one."""
+        schemas = []
+        for part in self.parts:
+            other = part.get("additionalProperties", part.get("unevaluatedProperties", True))
+            schemas.append(part.get("properties", {}).get(name, other))
+        return schemas
+
+    def leading_items(self) -> int:
+        return max((len(_tuple_items(part)) for part in self.parts), default=0)
+
+    def item(self, index: int) -> list[Schema]:
+        schemas = []
+        for part in self.parts:
+            leading = _tuple_items(part)
+            rest = "additionalItems" if isinstance(part.get("items"), list) else "items"
+            other = part.get(rest, part.get("unevaluatedItems", True))
+            schemas.append(leading[index] if index < len(leading) else other)
+        return schemas
+
+    def admits(self, value: Any) -> bool:
+        constants = self.constants()
+        if constants is not None:
+            return _identity(value) in constants
+        return self._admits(value, self.types())
+
+    def _admits(self, value: Any, types: list[str]) -> bool:
+        kind = JSON_TYPES[type(value)]
+        if ("integer" if kind == "number" and value % 1 == 0 else kind) not in types:
+            return False
+        if kind in ("array", "object") and any(_OF_CONTAINERS & set(p) for p in self.parts):
+            raise ValueError(f"a constant {kind} cannot be enforced together with other keywords")
+        if kind == "string":
+            least, most = self.counts("Length")
+            fits = least <= len(value) and (most is None or len(value) <= most)
+            return fits and all(_has_match(pattern, value) for pattern in self.all("pattern"))
+        if kind in ("number", "integer"):
+            return (
+                all(value > at or (value == at and not out) for at, out in self.bounds("Minimum"))
+                and all(value < a or (value == a and not out) for a, out in self.bounds("Maximum"))
+                and all(value % step == 0 for step in self.all("multipleOf"))
+            )
+        return True
+
+
+def _tuple_items(part: dict[str, Any]) -> list[Schema]:
+    items = part.get("items")
+    leading: list[Schema] = items if isinstance(items, list) else part.get("prefixItems", [])
+    return leading
+
+
+def _identity(value: Any) -> str:
+    whole = isinstance(value, float) and value.is_integer()
+    return json.dumps(int(value) if whole else value, sort_keys=True)
+
+
+def _has_match(pattern: str, text: str) -> bool:
+    try:
+        return regex.search(pattern, text, timeout=_PATTERN_SECONDS) is not None
+    except (regex.error, TimeoutError):
+        raise ValueError(f"pattern {pattern!r} cannot be checked") from None
+
+
+class Unfolder:
+    """Rewrites schemas as a choice of conjunctions."""
+
+    def __init__(self, root: Schema, rules: Rules) -> None:
+        check_schema(root)
+        self._root = root
+        self._rules = rules
+        self._checked = {"#"}
+
+    def unfold(self, schemas: Iterable[Schema], path: tuple[int, ...] = ()) -> list[Conjunction]:
+        cases = [Conjunction(())]
+        for schema in schemas:
+            for choices in self._demands(schema, path):
+                self._rules.spend(_STEP_COST * len(cases) * len(choices))
+                cases = [self._both(case, choice) for case in cases for choice in choices]
+        return cases
+
+    def _both(self, first: Conjunction, second: Conjunction) -> Conjunction:
+        parts = first.parts + second.parts
+        self._rules.spend(len(parts))
+        return Conjunction({id(part): part for part in parts}.values())
+
+    def _demands(self, schema: Schema, path: tuple[int, ...]) -> Iterator[list[Conjunction]]:
+        """For each demand that a schema makes, the ways to meet it."""
+        if isinstance(schema, bool):
+            yield [Conjunction(())] if schema else []
+            return
+        if id(schema) in path:
+            raise ValueError("a $ref leads back to itself")
+        if refused := _NOT_ENFORCED.intersection(schema):
+            raise ValueError(f"the keyword {min(refused)!r} cannot be enforced")
+        if "$id" in schema and "$defs" in schema and schema is not self._root:
+            raise ValueError("a schema with its own $id and $defs cannot be nested in another")
+        path = (*path, id(schema))
+        yield [Conjunction([schema])]
+        if "$ref" in schema:
+            yield self.unfold([self._follow(schema["$ref"])], path)
+        if "allOf" in schema:
+            yield self.unfold(schema["allOf"], path)
+        if "anyOf" in schema:
+            yield [case for choice in schema["anyOf"] for case in self.unfold([choice], path)]
+        if "oneOf" in schema:
+            choices = [self.unfold([choice], path) for choice in schema["oneOf"]]
+            self._check_exclusive(Conjunction([schema]), choices)
+            yield [case for choice in choices for case in choice]
+
+    def _follow(self, reference: str) -> Schema:
+        target: Schema = follow_reference(reference, self._root)
+        if reference not in self._checked:
+            # It may lie under a key that the check of the whole schema took for a comment.
+            self._checked.add(reference)
+            self._rules.spend(len(str(target)) // 4)
+            check_schema(target)
+        return target
+
+    def _check_exclusive(self, shared: Conjunction, choices: list[list[Conjunction]]) -> None:
+        """A grammar can only say "any of", which is "one of" if no value meets two choices."""
+        cases = [(i, self._both(shared, c)) for i, choice in enumerate(choices) for c in choice]
+        self._rules.spend(_STEP_COST * len(cases) ** 2)
+        for index, case in cases:
+            if not all(self._excludes(case, other) for i, other in cases if i != index):
+                raise ValueError("the choices of a oneOf may overlap; use anyOf")
+
+    def _excludes(self, written: Conjunction, other: Conjunction) -> bool:
+        """Whether all that we would write for one conjunction is sure to break the other."""
+        if (constants := written.constants()) is not None:
+            self._rules.spend(len(constants))
+            return not any(map(other.admits, constants.values()))
+        common = set(written.types()) & set(other.types())
+        if common != {"object"}:
+            return not common
+        names = written.names()
+        if names is not None and not set(other.required()) <= set(names):
+            return True
+        return any(self._tells_apart(name, written, other) for name in written.required())
+
+    def _tells_apart(self, name: str, written: Conjunction, other: Conjunction) -> bool:
+        theirs = self.unfold(other.property(name))
+        return all(
+            (ours.constants() is not None and self._excludes(ours, case))
+            or not set(ours.types()) & set(case.types())
+            for ours in self.unfold(written.property(name))
+            for case in theirs
+        )

@@ -1,0 +1,121 @@
+"""Writes XGrammar's EBNF, and the structural-tag formats that hold it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+Node = dict[str, Any]
+"""An XGrammar structural-tag format."""
+
+EMPTY = '""'
+MAX_GRAMMAR_SIZE = 1_000_000
+MAX_REPEAT = 1_000_000
+# XGrammar copies a repeated expression up to this many times.
+_UNROLLED = 128
+
+
+class Rules:
+    """A grammar being written. Equal rules are shared, since the engine compiles each one."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, str] = {}
+        self._lines: list[str] = []
+        self._count = 0
+        self.size = 0
+
+    def spend(self, size: int) -> None:
+        """Counts work, so that a small input cannot unfold into a huge grammar."""
+        self.size += size
+        if self.size > MAX_GRAMMAR_SIZE:
+            raise ValueError("it makes a grammar that is too large")
+
+    def reserve(self) -> str:
+        self._count += 1
+        return f"r{self._count}"
+
+    def define(self, name: str, body: str) -> str:
+        self.spend(len(body))
+        self._lines.append(f"{name} ::= {body}")
+        return name
+
+    def add(self, body: str) -> str:
+        """A name for an expression."""
+        if body.isidentifier():
+            return body
+        if body not in self._names:
+            self._names[body] = self.define(self.reserve(), body)
+        return self._names[body]
+
+    def recursive(self, body: Callable[[str], str]) -> str:
+        """A name for an expression that is given its own name."""
+        key = body("itself")
+        if key not in self._names:
+            name = self._names[key] = self.reserve()
+            self.define(name, body(name))
+        return self._names[key]
+
+    def repeat(self, expression: str, least: int, most: int | None) -> str:
+        if least > MAX_REPEAT:
+            raise ValueError(f"it repeats something over {MAX_REPEAT} times")
+        if most is None:
+            count = {0: "*", 1: "+"}.get(least, f"{{{least},}}")
+        else:
+            most = min(most, MAX_REPEAT)
+            count = "?" if (least, most) == (0, 1) else f"{{{least},{most}}}"
+        if most == 0:
+            return EMPTY
+        atom = expression if _is_one_class(expression) else self.add(expression)
+        if (body := atom + count) not in self._names:
+            self.spend(8 * min(most or least, _UNROLLED))
+        return self.add(body)
+
+    def text_without(self, terminator: str) -> str:
+        options = "stop_eos=true, stop_str=(), loop_after_dispatch=false"
+        return self.add(f"TagDispatch({options}, excludes=({literal(terminator)}))")
+
+    def node(self, root: str) -> Node:
+        return {"type": "grammar", "grammar": "\n".join([f"root ::= {root}", *self._lines])}
+
+
+def _is_one_class(expression: str) -> bool:
+    return expression.startswith("[") and expression.find("]") == len(expression) - 1
+
+
+def escape(code: int) -> str:
+    if 0xD800 <= code <= 0xDFFF:
+        raise ValueError("it holds a lone surrogate")
+    return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
+
+
+def literal(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("it holds a NUL character")
+    text = text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+    return '"' + "".join(c if c.isprintable() else escape(ord(c)) for c in text) + '"'
+
+
+def either(choices: Iterable[str | None]) -> str | None:
+    """None stands for what nothing can match, here and wherever an expression is returned."""
+    possible = list(dict.fromkeys(choice for choice in choices if choice is not None))
+    if len(possible) > 1:
+        return f"({' | '.join(possible)})"
+    return possible[0] if possible else None
+
+
+def constant(text: str) -> Node:
+    return Rules().node(literal(text))
+
+
+def sequence(elements: Sequence[Node]) -> Node:
+    return elements[0] if len(elements) == 1 else {"type": "sequence", "elements": elements}
+
+
+def any_of(*elements: Node) -> Node:
+    return {"type": "or", "elements": elements}
+
+
+def optional(element: Node) -> Node:
+    return any_of(element, constant(""))
+
+
+def any_text(excludes: Sequence[str]) -> Node:
+    return {"type": "any_text", "excludes": excludes}
