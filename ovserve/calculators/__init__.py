@@ -1,0 +1,22 @@
+"""The built-in nodes. A class or a subgraph file in this folder is found by its name."""
+
+import sys
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ovserve.graph import Plan
+from ovserve.graph.planning import plan_text
+from ovserve.graph.text import read_graph_file
+
+
+def read_plan(path: Path | str) -> Plan:
+    """Checks a graph file and loads nothing. Raises GraphError."""
+    file = Path(path)
+    plan = parse_plan(read_graph_file(file), file.parent, str(path))
+    return replace(plan, files=(file.absolute(), *plan.files))
+
+
+def parse_plan(text: str, directory: Path, source: str) -> Plan:
+    """As `read_plan`, for text that acts as a file called `source` in `directory`."""
+    return plan_text(text, directory.absolute(), source, built_in=sys.modules[__name__])

@@ -1,0 +1,130 @@
+"""Finds calculators and subgraphs by name, without running the files that do not define them."""
+
+import ast
+import importlib
+import re
+import traceback
+from collections import defaultdict
+from collections.abc import Callable
+from importlib.metadata import entry_points
+from pathlib import Path
+from types import ModuleType
+
+from msgspec import Struct
+
+from ovserve.graph.calculator import Calculator
+from ovserve.graph.errors import Place, suggest
+from ovserve.graph.modules import LocalModules
+from ovserve.graph.options import proto_name
+from ovserve.graph.text import MAX_FILE_BYTES, read_graph_file, read_outline
+
+ENTRY_POINTS = "ovserve.calculators"
+
+# These only nominate files. Python's and protobuf's parsers then confirm.
+_CLASS = re.compile(r"^class[ \t]+(\w+)", re.MULTILINE)
+_SUBGRAPH = re.compile(r"""#.*|\btype\s*:\s*["'](\w+)["']""")
+
+Definition = type[Calculator] | Path
+"""A calculator, or the file of a subgraph."""
+
+
+class Catalog:
+    """Looks beside the graph, then among the built-in nodes, then in entry points."""
+
+    def __init__(self, directory: Path, built_in: ModuleType | None) -> None:
+        self.modules = LocalModules(directory)
+        self._found: dict[str, Definition] = {}
+        self._folders = [_Folder(directory, self.modules.load)]
+        if built_in:
+            package = built_in.__name__
+            self._folders.append(
+                _Folder(
+                    Path(built_in.__path__[0]),
+                    lambda path: importlib.import_module(f"{package}.{path.stem}"),
+                )
+            )
+
+    def find(self, name: str, place: Place) -> Definition:
+        if name not in self._found:
+            found = self._search(name, place)
+            if isinstance(found, Path) or (
+                isinstance(found, type) and issubclass(found, Calculator)
+            ):
+                self._found[name] = found
+            else:
+                raise place.error(f"{name} is no calculator. Derive it from Calculator.")
+        return self._found[name]
+
+    def find_options(self, name: str, place: Place) -> type[Struct] | None:
+        """The struct beside the graph that has this protobuf name."""
+        found = self._folders[0].find(name.rpartition(".")[2], place)
+        if isinstance(found, type) and issubclass(found, Struct) and proto_name(found) == name:
+            return found
+        return None
+
+    def _search(self, name: str, place: Place) -> object:
+        for folder in self._folders:
+            if found := folder.find(name, place):
+                return found
+        installed = entry_points(group=ENTRY_POINTS)
+        if name in installed.names:
+            try:
+                return installed[name].load()
+            except Exception as error:
+                raise place.error(
+                    f"the entry point {installed[name].value} cannot be imported: {error!r}. "
+                    "Repair or reinstall its package."
+                ) from error
+        known = [*installed.names, *(name for folder in self._folders for name in folder.files)]
+        remedy = "Define it in a .py file beside the graph, or install the package that has it."
+        raise place.error(f"unknown calculator {name!r}. {suggest(name, known, remedy)}")
+
+
+class _Folder:
+    def __init__(self, directory: Path, load: Callable[[Path], ModuleType]) -> None:
+        self.files: dict[str, list[Path]] = defaultdict(list)
+        self._load = load
+        for pattern, names in (("*.py", _CLASS), ("*.pbtxt", _SUBGRAPH)):
+            for path in sorted(directory.glob(pattern)):
+                for name in set(names.findall(_skim(path))) - {""}:
+                    self.files[name].append(path)
+
+    def find(self, name: str, place: Place) -> object:
+        paths = [path for path in self.files.get(name, ()) if _defines(path, name)]
+        if not paths:
+            return None
+        if len(paths) > 1:
+            raise place.error(
+                f"both {paths[0].name} and {paths[1].name} define {name}. Rename one of the two."
+            )
+        if paths[0].suffix == ".pbtxt":
+            return paths[0]
+        try:
+            return getattr(self._load(paths[0]), name)
+        except (Exception, SystemExit) as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            lines = [f", line {f.lineno}" for f in frames if f.filename == str(paths[0])]
+            raise place.error(
+                f"{name} cannot be imported. Correct {paths[0]}{lines[-1] if lines else ''}: "
+                f"{type(error).__name__}: {error}"
+            ) from error
+
+
+def _skim(path: Path) -> str:
+    """The text of a file that may have nothing to do with the graph, and so must not fail it."""
+    try:
+        if path.name.startswith(".") or not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
+            return ""
+        return path.read_text(encoding="utf-8-sig", errors="replace")
+    except OSError:
+        return ""
+
+
+def _defines(path: Path, name: str) -> bool:
+    if path.suffix == ".pbtxt":
+        return bool(read_outline(read_graph_file(path), str(path)).type == name)
+    try:
+        statements = ast.parse(path.read_bytes()).body
+    except (SyntaxError, ValueError):
+        return True  # Importing it will tell the user what is wrong.
+    return any(isinstance(s, ast.ClassDef) and s.name == name for s in statements)

@@ -1,0 +1,113 @@
+"""A loaded graph: what all of its runs share."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import aclosing
+from typing import Any, Self
+
+from ovserve.graph.calculator import Calculator, overrides
+from ovserve.graph.errors import GraphError, NodeError
+from ovserve.graph.instances import make_prototype, set_side_inputs
+from ovserve.graph.methods import Packets, check_packet, packets_from_thread, packets_of
+from ovserve.graph.plan import NodePlan, Plan
+from ovserve.graph.ports import SideOutput
+from ovserve.graph.run import Observer, Run
+
+logger = logging.getLogger(__name__)
+
+
+class Graph:
+    def __init__(self, plan: Plan) -> None:
+        """Use `Graph.load`."""
+        self.plan = plan
+        self._side_packets: dict[str, Any] = {}
+        self._loaded: list[tuple[NodePlan, Calculator]] = []
+        self._running: list[tuple[NodePlan, Calculator]] = []
+        self._runs: set[Run] = set()
+        self._closed = False
+
+    @classmethod
+    async def load(
+        cls,
+        plan: Plan,
+        ambient: Iterable[object] = (),
+        side_packets: Mapping[str, object] | None = None,
+    ) -> Self:
+        """Loads each node. If one fails, those before it are unloaded and NodeError is raised.
+
+        `side_packets` are there for `load`, and for every run.
+        """
+        graph, values = cls(plan), list(ambient)
+        graph._side_packets.update(graph._declared(side_packets))
+        try:
+            for node in plan.nodes:
+                try:
+                    await graph._load_node(node, values)
+                except GraphError:
+                    raise
+                except (Exception, SystemExit) as error:
+                    raise NodeError(node.name, error) from error
+        except BaseException:
+            await graph.close()
+            raise
+        return graph
+
+    @property
+    def side_packets(self) -> Mapping[str, object]:
+        """What the nodes made when they loaded."""
+        return self._side_packets
+
+    def start(
+        self, side_packets: Mapping[str, object] | None = None, observer: Observer | None = None
+    ) -> Run:
+        """Of `side_packets`, those that the graph declares as its own inputs are used."""
+        if self._closed:
+            raise RuntimeError("the graph is closed")
+        sides = self._side_packets | self._declared(side_packets)
+        run = Run(self.plan, self._running, sides, observer, self._runs.discard)
+        self._runs.add(run)
+        run.begin()
+        return run
+
+    async def close(self) -> None:
+        """Cancels the runs that are left, and unloads the nodes, the last one first."""
+        self._closed = True
+        await asyncio.gather(*(run.cancel() for run in self._runs))
+        while self._loaded:
+            node, prototype = self._loaded.pop()
+            try:
+                async for _ in _call(prototype, prototype.unload):
+                    pass
+            except (Exception, SystemExit):
+                logger.exception("node %r failed to unload", node.name)
+        self._running.clear()
+
+    def _declared(self, side_packets: Mapping[str, object] | None) -> dict[str, object]:
+        given = side_packets or {}
+        return {link.name: given[link.name] for link in self.plan.side_inputs if link.name in given}
+
+    async def _load_node(self, node: NodePlan, ambient: list[object]) -> None:
+        prototype = make_prototype(node, self.plan, ambient)
+        set_side_inputs(prototype, node.side_inputs, self._side_packets)
+        if overrides(node.cls, "load"):
+            async with aclosing(_call(prototype, prototype.load)) as packets:
+                async for sent in packets:
+                    packet = check_packet(sent)
+                    if not isinstance(packet.port, SideOutput):
+                        raise TypeError("`load` can only send side packets")
+                    if packet.port.connected:
+                        self._side_packets[packet.port.name] = packet.value
+        self._loaded.append((node, prototype))
+
+        has_streams = node.inputs or node.outputs
+        if has_streams or overrides(node.cls, "open") or overrides(node.cls, "close"):
+            self._running.append((node, prototype))
+            return
+        for link in node.side_outputs:
+            if link.name not in self._side_packets:
+                raise LookupError(f"`load` did not send the side packet {link.name!r}")
+
+
+def _call(prototype: Calculator, method: Callable[[], Any]) -> Packets:
+    return packets_from_thread(method) if prototype.blocking else packets_of(method())

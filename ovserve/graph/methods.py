@@ -1,0 +1,55 @@
+"""Gives one shape to the four forms of a calculator's method."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from inspect import isasyncgen, isawaitable, isgenerator
+from typing import Any
+
+from ovserve.graph.ports import Packet
+
+Packets = AsyncGenerator[Any, None]
+_END = object()
+
+
+def packets_of(result: Any) -> Packets:
+    """What a method sends, given what calling it returned."""
+    return result if isasyncgen(result) else _packets_of(result)
+
+
+async def packets_from_thread(method: Callable[[], Any]) -> Packets:
+    """Calls a plain method in a thread, or each step of a generator."""
+    result = await asyncio.to_thread(method)
+    if not isgenerator(result):
+        async with aclosing(packets_of(result)) as packets:
+            async for packet in packets:
+                yield packet
+        return
+    try:
+        while (packet := await asyncio.to_thread(next, result, _END)) is not _END:
+            yield packet
+    finally:
+        if result.gi_suspended:
+            await asyncio.to_thread(result.close)
+
+
+def check_packet(packet: object) -> Packet:
+    if not isinstance(packet, Packet):
+        raise TypeError(
+            f"it sent a bare {type(packet).__name__}; call an output port to make a packet, "
+            "as in `yield self.out(value)`"
+        )
+    return packet
+
+
+async def _packets_of(result: Awaitable[Any] | Any) -> Packets:
+    if isawaitable(result):
+        result = await result
+    if isgenerator(result):
+        try:
+            for packet in result:
+                yield packet
+        finally:
+            result.close()
+    elif result is not None:
+        yield result

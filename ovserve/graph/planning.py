@@ -1,0 +1,189 @@
+"""Checks how a graph's nodes fit together, and puts them in order."""
+
+import heapq
+import sys
+from collections.abc import Sequence
+from functools import reduce
+from graphlib import CycleError, TopologicalSorter
+from operator import or_
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from ovserve.graph.catalog import Catalog
+from ovserve.graph.config import ConfigReader, GraphConfig, Slot, slot_text
+from ovserve.graph.contracts import plan_node
+from ovserve.graph.errors import Place, suggest
+from ovserve.graph.packet_types import accepts, is_open, type_name
+from ovserve.graph.plan import Link, NodePlan, Plan
+from ovserve.graph.subgraphs import flatten
+
+DEFAULT_QUEUE_SIZE = 100
+
+
+def plan_text(text: str, directory: Path, source: str, built_in: ModuleType | None = None) -> Plan:
+    """Raises GraphError. Imports the calculators that the graph names, but loads none."""
+    catalog = Catalog(directory, built_in)
+    reader = ConfigReader(catalog)
+    plan = plan_graph(reader.read(text, source), directory)
+    return replace(plan, files=(*reader.subgraphs, *catalog.modules.files))
+
+
+def plan_graph(config: GraphConfig, directory: Path) -> Plan:
+    source = config.source
+    if not config.nodes:
+        raise Place(source).error('the graph has no nodes. Add one: node { calculator: "NAME" }.')
+    if config.max_queue_size < -1:
+        raise Place(source).error("max_queue_size is negative. For no limit write -1.")
+
+    flat, wiring = flatten(config), config.wiring
+    side_packets = {name for node in flat for name in node.wiring.output_side_packet.values()}
+    side_packets.update(wiring.input_side_packet.values())
+    nodes = [plan_node(node, side_packets) for node in flat]
+    if len({node.name for node in nodes}) < len(nodes):
+        raise Place(source).error("a node is named like one in a subgraph. Avoid / in names.")
+
+    streams = _Network(source, "stream", wiring.input_stream, wiring.output_stream)
+    sides = _Network(source, "side_packet", wiring.input_side_packet, wiring.output_side_packet)
+    for node in nodes:
+        streams.add(node.name, node.inputs, node.outputs)
+        sides.add(node.name, node.side_inputs, node.side_outputs)
+    streams.check_names()
+    sides.check_names()
+    nodes = [streams.settle_types(node) for node in _in_order(nodes, streams, sides, source)]
+    streams.check_types()
+    sides.check_types()
+
+    return Plan(
+        source=source,
+        directory=directory,
+        files=(),
+        nodes=tuple(nodes),
+        inputs=streams.links(wiring.input_stream),
+        outputs=streams.links(wiring.output_stream),
+        side_inputs=sides.links(wiring.input_side_packet),
+        side_outputs=sides.links(wiring.output_side_packet),
+        max_queue_size=(
+            sys.maxsize
+            if config.max_queue_size == -1
+            else config.max_queue_size or DEFAULT_QUEUE_SIZE
+        ),
+        report_deadlock=config.report_deadlock,
+    )
+
+
+class _Network:
+    """Who writes and who reads each stream, or each side packet. The graph's caller is ''."""
+
+    def __init__(
+        self, source: str, kind: str, inputs: dict[Slot, str], outputs: dict[Slot, str]
+    ) -> None:
+        self.writers: dict[str, str] = {}
+        self._source = source
+        self._kind = kind
+        self._types: dict[str, Any] = {}
+        self._readers: list[tuple[str, Link]] = []
+        self.add("", self.links(outputs), self.links(inputs))
+
+    def links(self, slots: dict[Slot, str]) -> tuple[Link, ...]:
+        return tuple(
+            Link(tag=tag, index=index, name=name, type=self._types.get(name, object))
+            for (tag, index), name in slots.items()
+        )
+
+    def add(self, node: str, inputs: Sequence[Link], outputs: Sequence[Link]) -> None:
+        for link in outputs:
+            if link.name in self.writers:
+                raise Place(self._source, node).error(
+                    f"{link.name!r} already comes from {self._writer(link.name)}. Rename one of "
+                    "the two; a MergeCalculator joins streams."
+                )
+            self.writers[link.name] = node
+            self._types[link.name] = link.type
+        self._readers += [(node, link) for link in inputs]
+
+    def check_names(self) -> None:
+        for node, link in sorted(self._readers, key=lambda reader: not reader[0]):
+            if link.name not in self.writers:
+                otherwise = (
+                    f"Make it a node's output_{self._kind} or the graph's input_{self._kind}."
+                )
+                others = [name for name, writer in self.writers.items() if writer != node]
+                raise Place(self._source, node).error(
+                    f"nothing writes the {self._kind.replace('_', ' ')} {link.name!r}. "
+                    + suggest(link.name, others, otherwise)
+                )
+            # The graph's input has the narrowest type that its readers ask for.
+            narrower = not is_open(link.type) and accepts(self._types[link.name], link.type)
+            if narrower and not self.writers[link.name]:
+                self._types[link.name] = link.type
+
+    def settle_types(self, node: NodePlan) -> NodePlan:
+        """An output whose type is a TypeVar carries whatever the inputs of that TypeVar do."""
+        for link in node.outputs:
+            if isinstance(link.type, TypeVar):
+                types = [self._types[i.name] for i in node.inputs if i.type is link.type]
+                known = types and not any(map(is_open, types))
+                self._types[link.name] = reduce(or_, dict.fromkeys(types)) if known else object
+        outputs = (replace(link, type=self._types[link.name]) for link in node.outputs)
+        return replace(node, outputs=tuple(outputs))
+
+    def check_types(self) -> None:
+        for node, link in self._readers:
+            if not accepts(link.type, self._types[link.name]):
+                fitting = [
+                    repr(name)
+                    for name, sent in self._types.items()
+                    if self.writers[name] != node and not is_open(sent) and accepts(link.type, sent)
+                ]
+                remedy = f"Wire it to {' or '.join(fitting[:3])}" if fitting else "Convert it first"
+                raise Place(self._source, node).error(
+                    f"{slot_text((link.tag, link.index))} takes {type_name(link.type)}, but "
+                    f"{link.name!r} from {self._writer(link.name)} carries "
+                    f"{type_name(self._types[link.name])}. {remedy}."
+                )
+
+    def _writer(self, name: str) -> str:
+        return f"node {self.writers[name]!r}" if self.writers[name] else "the graph's input"
+
+
+def _in_order(
+    nodes: list[NodePlan], streams: _Network, sides: _Network, source: str
+) -> list[NodePlan]:
+    """Writers before readers, and otherwise as in the file."""
+    positions = {node.name: position for position, node in enumerate(nodes)}
+    sorter: TopologicalSorter[int] = TopologicalSorter()
+    for position, node in enumerate(nodes):
+        writers = [streams.writers[link.name] for link in node.inputs if not link.back_edge]
+        writers += [sides.writers[link.name] for link in node.side_inputs]
+        sorter.add(position, *(positions[writer] for writer in writers if writer))
+    try:
+        sorter.prepare()
+    except CycleError as error:
+        loop = error.args[1][:-1]
+        start = loop.index(min(loop))
+        cycle = [nodes[position] for position in loop[start:] + loop[:start]]
+        raise Place(source, cycle[0].name).error(_cycle_problem(cycle, streams)) from None
+
+    ordered: list[NodePlan] = []
+    ready: list[int] = []
+    while sorter.is_active():
+        for position in sorter.get_ready():
+            heapq.heappush(ready, position)
+        position = heapq.heappop(ready)
+        ordered.append(nodes[position])
+        sorter.done(position)
+    return ordered
+
+
+def _cycle_problem(cycle: list[NodePlan], streams: _Network) -> str:
+    path = " -> ".join(repr(node.name) for node in (*cycle, cycle[0]))
+    for link in cycle[0].inputs:
+        if streams.writers[link.name] == cycle[-1].name and not link.back_edge:
+            return (
+                f"the cycle {path} has no back edge. Add input_stream_info "
+                f'{{ tag_index: "{link.tag}:{link.index}" back_edge: true }} to this node.'
+            )
+    return f"it would wait for its own side packet, through {path}. Send that as a stream."

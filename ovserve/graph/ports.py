@@ -1,0 +1,143 @@
+"""The ports that a calculator declares. Each node gets wired copies of them."""
+
+import builtins
+from collections.abc import Iterator
+from typing import Any, Generic, TypeVar, overload
+
+from msgspec import Struct
+
+T = TypeVar("T")
+P = TypeVar("P")
+
+
+class Packet(Struct):
+    """A value on its way out of a node. Calling an output port makes one."""
+
+    port: Any
+    value: Any
+    timestamp: int | None = None
+
+
+class Port:
+    name = ""
+    """The stream or side packet that the graph wires to this port."""
+    connected = False
+
+    def __init__(self, type: Any, tag: str | None, optional: bool) -> None:
+        self.type = type
+        self.optional = optional
+        if tag is not None:
+            self.tag = tag
+
+    def __set_name__(self, owner: builtins.type, attribute: str) -> None:
+        if not hasattr(self, "tag"):
+            self.tag = attribute.upper()
+
+
+class Input(Port, Generic[T]):
+    value: T | Any = None
+    """This call's packet, or None."""
+    latest: T | Any = None
+    """The last packet of this run so far, or None."""
+
+    @overload
+    def __init__(self, type: type[T], *, tag: str | None = ..., optional: bool = ...) -> None: ...
+    @overload
+    def __init__(
+        self: "Input[Any]", type: object, *, tag: str | None = ..., optional: bool = ...
+    ) -> None: ...
+    def __init__(self, type: Any, *, tag: str | None = None, optional: bool = False) -> None:
+        super().__init__(type, tag, optional)
+
+    def close(self) -> None:
+        """Stops reading. A producer with no reader left is cancelled."""
+
+
+class Output(Port, Generic[T]):
+    @overload
+    def __init__(self, type: type[T], *, tag: str | None = ..., optional: bool = ...) -> None: ...
+    @overload
+    def __init__(
+        self: "Output[Any]", type: object, *, tag: str | None = ..., optional: bool = ...
+    ) -> None: ...
+    def __init__(self, type: Any, *, tag: str | None = None, optional: bool = False) -> None:
+        super().__init__(type, tag, optional)
+
+    def __call__(self, value: T, timestamp: int | None = None) -> Packet:
+        return Packet(self, value, timestamp)
+
+    def advance(self, bound: int) -> None:
+        """Promises that no packet before the timestamp `bound` follows."""
+
+    def close(self) -> None:
+        """Promises that no packet follows."""
+
+
+class SideInput(Port, Generic[T]):
+    value: T
+
+    @overload
+    def __init__(
+        self, type: type[T], *, tag: str | None = ..., optional: bool = ..., ambient: bool = ...
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "SideInput[Any]",
+        type: object,
+        *,
+        tag: str | None = ...,
+        optional: bool = ...,
+        ambient: bool = ...,
+    ) -> None: ...
+    def __init__(
+        self, type: Any, *, tag: str | None = None, optional: bool = False, ambient: bool = False
+    ) -> None:
+        """With `ambient`, whoever loads the graph supplies the value, chosen by its type."""
+        super().__init__(type, tag, optional)
+        self.ambient = ambient
+
+
+class SideOutput(Port, Generic[T]):
+    @overload
+    def __init__(self, type: type[T], *, tag: str | None = ..., optional: bool = ...) -> None: ...
+    @overload
+    def __init__(
+        self: "SideOutput[Any]", type: object, *, tag: str | None = ..., optional: bool = ...
+    ) -> None: ...
+    def __init__(self, type: Any, *, tag: str | None = None, optional: bool = False) -> None:
+        super().__init__(type, tag, optional)
+
+    def __call__(self, value: T) -> Packet:
+        return Packet(self, value)
+
+
+ANY_TAG = "*"
+
+
+class PortList(Port, Generic[P]):
+    """As many ports as the graph wires under one tag, in order of index.
+
+    With the tag `*` it takes every stream that no other port takes, in order of tag.
+    """
+
+    ports: tuple[P, ...] = ()
+
+    def __init__(self, type: object, *, tag: str | None = None, optional: bool = False) -> None:
+        super().__init__(type, tag, optional)
+
+    def __iter__(self) -> Iterator[P]:
+        return iter(self.ports)
+
+    def __len__(self) -> int:
+        return len(self.ports)
+
+    def __getitem__(self, index: int) -> P:
+        return self.ports[index]
+
+
+class Inputs(PortList[Input[Any]]):
+    pass
+
+
+class Outputs(PortList[Output[Any]]):
+    pass

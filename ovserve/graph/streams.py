@@ -1,0 +1,158 @@
+"""The two ends of a stream within one run."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from ovserve.graph.packet_types import classes, type_name
+from ovserve.graph.plan import Link
+from ovserve.graph.ports import Input, Output
+from ovserve.graph.timestamps import DONE, POST_STREAM, PRE_STREAM
+
+if TYPE_CHECKING:
+    from ovserve.graph.scheduler import Scheduler
+
+
+class Writer:
+    """A node, or the caller of a run at one of its inputs."""
+
+    def __init__(self, scheduler: "Scheduler", bit: int) -> None:
+        self.scheduler = scheduler
+        self.bit = bit
+        """Its place in the scheduler's set of work."""
+        self.full_queues = 0
+        """It waits while any queue that it writes to is full."""
+
+    def relieve(self) -> None:
+        """One of the full queues has room again."""
+        self.full_queues -= 1
+        self.scheduler.ready |= self.bit
+
+
+class Outlet(Output[Any]):
+    """The writing end."""
+
+    def __init__(self, link: Link, writer: Writer) -> None:
+        self.tag, self.name, self.type, self.connected = link.tag, link.name, link.type, True
+        self.writer = writer
+        self.bound = PRE_STREAM
+        """The earliest timestamp that the stream may still carry."""
+        self.readers: list[Inlet] = []
+        self.reader_bits = 0
+        self.taps: list[Callable[[str, Any, int], None]] = []
+        """Readers that are not nodes: the run's output, and an observer."""
+        self._classes = classes(link.type)
+        self._used = False
+
+    def send(self, value: Any, timestamp: int | None, now: int) -> None:
+        """Without a timestamp the packet gets `now`, or the first after it that is free."""
+        if not isinstance(value, self._classes) or value is None:
+            raise TypeError(
+                f"{self.name!r} carries {type_name(self.type)}, not {type(value).__name__}"
+            )
+        if timestamp is None and PRE_STREAM < now < POST_STREAM > self.bound:
+            timestamp = now if now > self.bound else self.bound
+            self.bound = timestamp + 1
+        else:
+            timestamp = self._claim(timestamp, now)
+        self._used = True
+        for reader in self.readers:
+            queue = reader.queue
+            queue.append((timestamp, value))
+            if len(queue) == reader.limit:
+                self.writer.full_queues += 1
+        self.writer.scheduler.ready |= self.reader_bits
+        for tap in self.taps:
+            tap(self.name, value, timestamp)
+
+    def raise_bound(self, bound: int) -> None:
+        if bound > self.bound:
+            self.bound = bound
+            self.writer.scheduler.ready |= self.reader_bits
+
+    def advance(self, bound: int) -> None:
+        self.writer.scheduler.apply(lambda: self.raise_bound(min(bound, DONE)))
+
+    def close(self) -> None:
+        self.advance(DONE)
+
+    def _claim(self, timestamp: int | None, now: int) -> int:
+        """Checks a given or special timestamp, and moves the bound past it."""
+        if self.bound > POST_STREAM:
+            raise ValueError(f"{self.name!r} is closed")
+        if timestamp is None:
+            timestamp = max(self.bound, 0 if self._used or now < self.bound else now)
+        if type(timestamp) is not int or not PRE_STREAM <= timestamp <= POST_STREAM:
+            raise ValueError(f"a timestamp must be a 64-bit integer, not {timestamp!r}")
+        if timestamp < self.bound:
+            raise ValueError(
+                f"timestamps on {self.name!r} must rise: {timestamp} is before {self.bound}"
+            )
+        alone = timestamp in (PRE_STREAM, POST_STREAM)
+        if alone and self._used:
+            raise ValueError(f"a PostStream packet must be alone on {self.name!r}")
+        self.bound = DONE if alone else timestamp + 1
+        return timestamp
+
+
+class _Ended:
+    """Takes the place of the stream for an inlet that has left it."""
+
+    bound = DONE
+
+
+_ENDED: Any = _Ended()
+
+
+class Inlet(Input[Any]):
+    """The reading end, with one reader's queue."""
+
+    def __init__(self, link: Link, reader: Writer, limit: int) -> None:
+        self.tag, self.name, self.type, self.connected = link.tag, link.name, link.type, True
+        self.value = self.latest = None
+        self.back_edge = link.back_edge
+        self.reader = reader
+        self.source: Outlet = _ENDED
+        self.queue: deque[tuple[int, Any]] = deque()
+        self.limit = limit
+
+    @property
+    def attached(self) -> bool:
+        return self.source is not _ENDED
+
+    @property
+    def full(self) -> bool:
+        return self.attached and len(self.queue) >= self.limit
+
+    @property
+    def done(self) -> bool:
+        return not self.queue and self.source.bound == DONE
+
+    def attach(self, source: Outlet) -> None:
+        self.source = source
+        source.readers.append(self)
+        source.reader_bits |= self.reader.bit
+
+    def grow(self) -> None:
+        self.limit = 2 * len(self.queue)
+        self.source.writer.relieve()
+
+    def detach(self) -> None:
+        """Ends the stream for this reader, after what is queued."""
+        if not self.attached:
+            return
+        if self.full:
+            self.source.writer.relieve()
+        scheduler = self.reader.scheduler
+        scheduler.lost_reader |= self.source.bound != DONE
+        scheduler.ready |= self.reader.bit
+        self.source.readers.remove(self)
+        self.source = _ENDED
+        self.limit = 0
+
+    def discard(self) -> None:
+        self.detach()
+        self.queue.clear()
+
+    def close(self) -> None:
+        self.reader.scheduler.apply(self.discard)
