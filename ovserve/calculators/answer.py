@@ -50,10 +50,9 @@ class TextStreamerCalculator(Calculator):
     def process(self) -> Iterator[Packet]:
         if prompt := self.prompt.value:
             model = self.model.value
+            markers = model.format.marker_ids if prompt.request.messages else frozenset()
             self.unfinished = {
-                choice: ChoiceStreamer(
-                    model.tokenizer, prompt.request, job, model.format.marker_ids
-                )
+                choice: ChoiceStreamer(model.tokenizer, prompt.request, job, markers)
                 for job in prompt.jobs
                 for choice in range(job.choice, job.choice + job.sequences)
             }

@@ -17,6 +17,8 @@ def prepare(model: ChatModel, request: Request) -> Prompt:
     if request.task == "tokenize":
         return Prompt(request, inputs, pad_token_id=pad_token_id)
 
+    if request.messages:
+        request = replace(request, stop=(*request.stop, *model.renderer.stop_strings))
     adapter = _adapter(model, request)
     jobs: list[Job] = []
     for index, encoded in enumerate(inputs):

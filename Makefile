@@ -1,0 +1,52 @@
+# Each target does its own set-up. docs/install.md has the same steps without make.
+
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: install run test test-large test-device lint soak fuzz bench protos lock
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml requirements.lock
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --no-compile --no-deps -r requirements.lock -e .
+	touch $@
+
+run: $(INSTALLED)
+	$(BIN)/ovserve --config graphs/llm.pbtxt $(ARGS)
+
+test: $(INSTALLED)
+	$(BIN)/pytest $(ARGS)
+
+test-large: $(INSTALLED)
+	$(BIN)/pytest -m large $(ARGS)
+
+# make test-device DEVICE=NPU
+test-device: $(INSTALLED)
+	OVSERVE_TEST_DEVICE=$(or $(DEVICE),CPU) $(BIN)/pytest tests/engine/test_contract.py $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+soak: $(INSTALLED)
+	$(BIN)/python -m tests.soak $(ARGS)
+
+fuzz: $(INSTALLED)
+	$(BIN)/python -m tests.fuzz $(ARGS)
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+protos: $(INSTALLED)
+	cd ovserve/protos && for file in *.proto; do \
+	    ../../$(BIN)/python -m grpc_tools.protoc -I. --include_imports \
+	        --descriptor_set_out=$${file%.proto}.desc $$file || exit; \
+	done
+
+lock: $(INSTALLED)
+	$(BIN)/uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 \
+	    --no-header --no-annotate --quiet -o requirements.lock $(ARGS)

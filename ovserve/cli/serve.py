@@ -1,0 +1,88 @@
+"""Serve language models through calculator graphs, over REST and gRPC."""
+
+import asyncio
+from argparse import ArgumentParser, Namespace
+from functools import partial
+from pathlib import Path
+
+from ovserve.cli.model_flags import add_model_flags, given_model_flags, graph_text, model_name
+from ovserve.cli.server_flags import add_server_flags, server_options
+from ovserve.cli.welcome import print_welcome
+from ovserve.server.catalog import Catalog
+from ovserve.server.lifecycle import serve
+from ovserve.server.servable import Servable
+from ovserve.server.slot import Source
+from ovserve.store.locations import find_graph
+from ovserve.telemetry.logs import configure_logging
+from ovserve.types import LoadError, Settings
+
+
+def configure(parser: ArgumentParser) -> None:
+    flag = parser.add_argument_group("what to serve").add_argument
+    flag(
+        "--config",
+        action="append",
+        default=[],
+        metavar="GRAPH",
+        help="a graph file, served under its stem (repeatable)",
+    )
+    flag("--config_path", type=Path, metavar="JSON", help="a config.json that lists graphs")
+    flag("--cache_dir", type=Path, metavar="DIR", help="where compiled models are kept")
+    add_model_flags(parser)
+    add_server_flags(parser)
+
+
+def run(arguments: Namespace) -> None:
+    try:
+        configure_logging(
+            arguments.log_level, as_json=arguments.log_format == "json", path=arguments.log_path
+        )
+    except OSError as error:
+        raise LoadError(f"Cannot write to --log_path: {error}") from error
+    options = server_options(arguments)
+    catalog = Catalog(
+        partial(Servable.load, settings=_settings(arguments)),
+        _sources(arguments),
+        arguments.config_path,
+        idle_seconds=arguments.idle_unload_seconds,
+    )
+    asyncio.run(serve(catalog, options, on_ready=partial(print_welcome, catalog, options)))
+
+
+def _settings(arguments: Namespace) -> Settings:
+    return Settings(
+        model_store=arguments.model_repository_path,
+        cache_dir=arguments.cache_dir,
+        allow_request_chat_template=arguments.allow_request_chat_template,
+        max_queue=arguments.max_queue,
+        step_timeout=arguments.step_timeout,
+    )
+
+
+def _sources(arguments: Namespace) -> dict[str, Source]:
+    graphs = [find_graph(path).absolute() for path in arguments.config]
+    named: list[tuple[str, Source]] = [(_stem(graph), graph) for graph in graphs]
+    if arguments.model_path or arguments.source_model:
+        named.append((model_name(arguments), graph_text(arguments)))
+    elif flags := given_model_flags(arguments):
+        raise LoadError(
+            f"{', '.join(flags)} can only go with --model_path or --source_model. "
+            "A graph sets its model's options in its own file."
+        )
+    if arguments.model_name:
+        if len(named) != 1:
+            raise LoadError("--model_name needs exactly one model or graph to name.")
+        return {arguments.model_name: named[0][1]}
+    if not named and not arguments.config_path:
+        raise LoadError(
+            "Name something to serve: --config GRAPH (try --config llm), --source_model ORG/NAME, "
+            "--model_path DIR or --config_path config.json."
+        )
+    if len(dict(named)) < len(named):
+        raise LoadError(f"Two graphs share a name: {', '.join(name for name, _ in named)}.")
+    return dict(named)
+
+
+def _stem(graph: Path) -> str:
+    """OVMS calls every graph `graph.pbtxt`, in a folder named for the model."""
+    return graph.parent.name if graph.name == "graph.pbtxt" else graph.stem

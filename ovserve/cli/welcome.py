@@ -1,0 +1,53 @@
+"""What the server prints once it is ready: its addresses, and a command to try."""
+
+import json
+import os
+import shlex
+import subprocess
+
+from ovserve.server.catalog import Catalog
+from ovserve.server.options import ServerOptions
+from ovserve.types import Payload
+
+# By a word in the names of a graph's calculators; the first that is found wins.
+_EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
+    "Llm": ("chat/completions", {"messages": [{"role": "user", "content": "Hello"}]}),
+    "Rerank": ("rerank", {"query": "Hello", "documents": ["Hi", "Goodbye"]}),
+    "Embedding": ("embeddings", {"input": "Hello"}),
+}
+
+
+def print_welcome(catalog: Catalog, options: ServerOptions) -> None:
+    lines = [f"ovserve is ready. Models: {', '.join(catalog.names()) or 'none yet'}"]
+    if options.grpc_port:
+        lines.append(f"  gRPC  {_address(options.grpc_bind_address, options.grpc_port)}")
+    if options.rest_port:
+        scheme = "https" if options.tls_certificate else "http"
+        url = f"{scheme}://{_address(options.rest_bind_address, options.rest_port)}"
+        lines += [f"  REST  {url}", "", _curl(url, catalog, options), ""]
+    print("\n".join(lines), flush=True)
+
+
+def _address(host: str, port: int) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _curl(url: str, catalog: Catalog, options: ServerOptions) -> str:
+    words = ["curl", *_example(url, catalog)]
+    if os.name == "nt":
+        command, key = subprocess.list2cmdline(words), "%API_KEY%"
+    else:
+        command, key = shlex.join(words), "$API_KEY"
+    return f'{command} -H "Authorization: Bearer {key}"' if options.access.api_key else command
+
+
+def _example(url: str, catalog: Catalog) -> list[str]:
+    for word, (operation, fields) in _EXAMPLES.items():
+        for name, slot in catalog.slots.items():
+            if not slot.plan or slot.plan.inputs[0].type is not Payload:
+                continue
+            if any(word in node.calculator for node in slot.plan.nodes):
+                body = json.dumps({"model": name, **fields})
+                return [f"{url}/v3/{operation}", "-H", "Content-Type: application/json", "-d", body]
+    return [f"{url}/v3/models"]

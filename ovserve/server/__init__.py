@@ -1,0 +1,1 @@
+"""The transports, and the set of graphs that they serve."""

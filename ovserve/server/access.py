@@ -1,0 +1,82 @@
+"""Who may call the server: API keys, and web pages by their origin."""
+
+import hmac
+import ipaddress
+from collections.abc import Mapping
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from ovserve.types import RequestError, Status
+
+
+@dataclass(frozen=True, kw_only=True)
+class Access:
+    api_key: str = ""
+    allowed_origins: tuple[str, ...] = ()
+    allowed_methods: str = "*"
+    allowed_headers: str = "*"
+    allow_credentials: bool = False
+    loopback_only: bool = True
+
+    def check_key(self, headers: Mapping[str, str]) -> None:
+        """`headers` must answer to names in lower case."""
+        if not self.api_key:
+            return
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        offered = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        if not any(_same(key.strip(), self.api_key) for key in offered):
+            raise RequestError(
+                "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.",
+                status=Status.UNAUTHENTICATED,
+                code="invalid_api_key",
+            )
+
+    def check_origin(self, origin: str | None, host: str) -> None:
+        """Refuse what a foreign web page could have made the user's browser send."""
+        if self.allows(origin):
+            return
+        if origin is not None and origin.partition("://")[2].lower() != host.lower():
+            raise _forbidden(f"Pages from {origin[:200]!r} may not call this server.")
+        # A page can point its own DNS name at this machine, and so pass as the same origin.
+        could_be_rebound = not self.api_key and (origin is not None or self.loopback_only)
+        if could_be_rebound and not self._is_own_name(host):
+            raise _forbidden(f"This server does not answer to the host name {host[:200]!r}.")
+
+    def allows(self, origin: str | None) -> bool:
+        return origin is not None and not {"*", origin.lower()}.isdisjoint(self.allowed_origins)
+
+    def cors_headers(self, request_headers: Mapping[str, str]) -> dict[str, str]:
+        origin = request_headers.get("origin")
+        if origin is None or not self.allows(origin):
+            return {}
+        headers = {
+            "Access-Control-Allow-Origin": origin,
+            "Access-Control-Expose-Headers": "X-Request-Id, Retry-After",
+            "Vary": "Origin",
+        }
+        if self.allow_credentials:
+            headers["Access-Control-Allow-Credentials"] = "true"
+        if method := request_headers.get("access-control-request-method"):
+            # To a browser "*" does not cover Authorization, so we repeat what it asked for.
+            names = request_headers.get("access-control-request-headers", "")
+            headers["Access-Control-Allow-Methods"] = self.allowed_methods.replace("*", method)
+            headers["Access-Control-Allow-Headers"] = self.allowed_headers.replace("*", names)
+        return headers
+
+    def _is_own_name(self, host: str) -> bool:
+        listed = (origin.partition("://")[2] for origin in self.allowed_origins)
+        if "*" in self.allowed_origins or host.lower() in listed:
+            return True
+        try:
+            name = urlsplit(f"//{host}").hostname or ""
+            return name == "localhost" or bool(ipaddress.ip_address(name))
+        except ValueError:
+            return False
+
+
+def _same(offered: str, key: str) -> bool:
+    return hmac.compare_digest(offered.encode(errors="replace"), key.encode())
+
+
+def _forbidden(problem: str) -> RequestError:
+    return RequestError(f"{problem} Add it to --allowed_origins.", status=Status.FORBIDDEN)

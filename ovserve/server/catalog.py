@@ -1,0 +1,181 @@
+"""The set of served graphs: it finds one by name, and follows changes to their files."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing, suppress
+from pathlib import Path
+
+from ovserve.server.exchange import Exchange
+from ovserve.server.slot import Loader, Slot, Source, Stamp
+from ovserve.store.repository import read_config
+from ovserve.types import LoadError, Payload, Reply, RequestError, Status
+
+logger = logging.getLogger(__name__)
+
+
+class Catalog:
+    """Serves the graphs named in `sources` and those listed in the file at `config_path`."""
+
+    def __init__(
+        self,
+        load: Loader,
+        sources: Mapping[str, Source],
+        config_path: Path | None = None,
+        *,
+        idle_seconds: float | None = None,
+    ) -> None:
+        self.slots: dict[str, Slot] = {}
+        self.refused: Mapping[str, str] = {}
+        """The entries of the config file that cannot be served, with reasons."""
+        self.created = int(time.time())
+        self._load = load
+        self._sources = sources
+        self._config_path = config_path
+        self._config_stamp = Stamp({})
+        self._idle_seconds = idle_seconds
+        self._reloading = asyncio.Lock()
+        self._removed: dict[Slot, asyncio.Task[None]] = {}
+        self._started = False
+        self._draining = False
+
+    @property
+    def ready(self) -> bool:
+        """A graph that never loaded does not count against the others."""
+        serving = [slot for slot in self.slots.values() if slot.servable or slot.ready]
+        running = self._started and not self._draining
+        return running and bool(serving) and all(slot.ready for slot in serving)
+
+    def names(self) -> list[str]:
+        """Every name that a request may give as its model: graphs, then their adapters."""
+        slots = [slot for slot in self.slots.values() if slot.plan]
+        adapters = [adapter for slot in slots for adapter in slot.adapters]
+        return list(dict.fromkeys([slot.name for slot in slots] + adapters))
+
+    def only_name(self) -> str:
+        """The model for a request that names none."""
+        if len(self.slots) != 1:
+            known = ", ".join(self.names()) or "none"
+            raise RequestError(f"model is required. Known: {known}.", param="model")
+        return next(iter(self.slots))
+
+    def find(self, name: str) -> Slot:
+        if name in self.slots:
+            return self.slots[name]
+        owners = [slot for slot in self.slots.values() if name in slot.adapters]
+        if len(owners) > 1:
+            raise RequestError(
+                f"Several models have an adapter named {name!r}. Give it as lora_adapter, with "
+                f"one of them as model: {', '.join(slot.name for slot in owners)}.",
+                param="model",
+            )
+        if not owners:
+            raise RequestError(
+                f"Unknown model {name[:200]!r}. Known: {', '.join(self.names()) or 'none'}.",
+                status=Status.NOT_FOUND,
+                param="model",
+                code="model_not_found",
+            )
+        return owners[0]
+
+    async def run(self, payload: Payload, exchange: Exchange) -> AsyncGenerator[Reply]:
+        slot = self.find(payload.model)
+        exchange.route(slot.name, payload)
+        if self._draining:
+            raise RequestError("The server is shutting down.", status=Status.UNAVAILABLE)
+        servable = await slot.acquire()
+        try:
+            async with aclosing(servable.run(payload, exchange)) as replies:
+                async for reply in replies:
+                    yield reply
+        finally:
+            slot.last_used = time.monotonic()
+
+    async def start(self) -> None:
+        """Load everything. A graph named on the command line must load; a listed one need not."""
+        async with self._reloading:
+            self._list()
+            for slot in self.slots.values():
+                await slot.refresh()
+                if slot.error and slot.name in self._sources:
+                    raise slot.error
+                _report(slot)
+        self._started = True
+
+    async def reload(self, *, retry_failed: bool = False) -> bool:
+        """Apply what has changed on disk, and tell whether anything had."""
+        async with self._reloading:
+            before = {name: slot.source for name, slot in self.slots.items()}
+            if retry_failed or self._config_stamp.outdated:
+                self._list()
+            changed = [
+                slot
+                for name, slot in self.slots.items()
+                if slot.source != before.get(name)
+                or slot.stamp.outdated
+                or (retry_failed and slot.error)
+            ]
+            for slot in changed:
+                await slot.refresh()
+                _report(slot)
+            return bool(changed) or before.keys() != self.slots.keys()
+
+    async def watch_files(self, interval: float) -> None:
+        while True:
+            await asyncio.sleep(interval)
+            try:
+                await self.reload()
+            except LoadError as error:
+                logger.error("Keeping the last good list of models: %s", error)
+
+    async def watch_idle(self) -> None:
+        while self._idle_seconds is not None:
+            await asyncio.sleep(1)
+            for slot in self.slots.values():
+                slot.unload_if_idle(self._idle_seconds)
+
+    async def drain(self, deadline_seconds: float) -> None:
+        """Refuse new requests, and give those in flight some time to finish."""
+        self._draining = True
+        with suppress(TimeoutError):
+            async with asyncio.timeout(deadline_seconds):
+                await asyncio.gather(*(slot.drain() for slot in self._every_slot()))
+
+    async def close(self) -> None:
+        self._draining = True
+        await asyncio.gather(*(slot.close() for slot in self._every_slot()))
+
+    def _every_slot(self) -> list[Slot]:
+        return [*self.slots.values(), *self._removed]
+
+    def _list(self) -> None:
+        sources = {**self._read_config(), **self._sources}
+        for name in self.slots.keys() - sources.keys() - self.refused.keys():
+            self._remove(self.slots.pop(name))
+        on_demand = self._idle_seconds is not None
+        for name, source in sources.items():
+            if name not in self.slots:
+                self.slots[name] = Slot(name, source, self._load, on_demand=on_demand)
+            self.slots[name].source = source
+
+    def _read_config(self) -> Mapping[str, Path]:
+        if not self._config_path:
+            return {}
+        self._config_stamp = Stamp.of([self._config_path])
+        config = read_config(self._config_path)
+        self.refused = config.refused
+        for name, reason in config.refused.items():
+            logger.error("The model %r cannot be served: %s", name, reason)
+        return config.graphs
+
+    def _remove(self, slot: Slot) -> None:
+        logger.info("Removing the model %r", slot.name)
+        self._removed[slot] = asyncio.create_task(slot.drain())
+        self._removed[slot].add_done_callback(lambda _: self._removed.pop(slot))
+
+
+def _report(slot: Slot) -> None:
+    if slot.error:
+        kept = " Its last good version keeps serving." if slot.plan else ""
+        logger.error("The model %r failed to load: %s%s", slot.name, slot.error, kept)

@@ -1,0 +1,34 @@
+"""The metrics that engines are asked for at each scrape."""
+
+from collections.abc import Iterator
+
+from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from ovserve.server.catalog import Catalog
+
+_FROM_STATS = (
+    (GaugeMetricFamily, "num_requests_running", "Jobs in the engine", "running"),
+    (GaugeMetricFamily, "num_requests_waiting", "Jobs in the queue", "waiting"),
+    (GaugeMetricFamily, "kv_cache_usage_perc", "KV cache in use, from 0 to 1", "cache_usage"),
+    (CounterMetricFamily, "spec_decode_num_draft_tokens", "Tokens speculated", "drafted_tokens"),
+    (CounterMetricFamily, "engine_restarts", "Workers replaced", "restarts"),
+)
+
+
+class EngineCollector(Collector):
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    def collect(self) -> Iterator[Metric]:
+        engines = {
+            (name, engine): stats
+            for name, slot in self._catalog.slots.items()
+            if slot.servable
+            for engine, stats in slot.servable.stats().items()
+        }
+        for kind, name, meaning, field in _FROM_STATS:
+            family = kind(f"ovserve:{name}", meaning, labels=("model_name", "engine"))
+            for labels, stats in engines.items():
+                family.add_metric(labels, getattr(stats, field))
+            yield family

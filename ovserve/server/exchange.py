@@ -1,0 +1,154 @@
+"""One request's account: its id, its line in the log, its metrics and its trace."""
+
+import logging
+import re
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from types import TracebackType
+from typing import Literal, Self
+
+from ovserve.graph import NodeTiming
+from ovserve.server.token_meter import TokenMeter
+from ovserve.telemetry import metrics
+from ovserve.telemetry.tracing import Tracer
+from ovserve.types import Payload, Reply, RequestError, Status
+
+logger = logging.getLogger(__name__)
+
+CLIENT_LEFT = 499
+_USABLE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+_CREDENTIALS = {"authorization", "proxy-authorization", "x-api-key", "api-key", "cookie"}
+
+
+class Exchange:
+    """A transport opens one around each request, refused or not.
+
+    Any exception leaves it as a `RequestError` that is fit for the client.
+    """
+
+    def __init__(
+        self,
+        interface: Literal["REST", "gRPC"],
+        operation: str,
+        headers: Mapping[str, str],
+        tracer: Tracer | None = None,
+    ) -> None:
+        self.interface = interface
+        self.operation = operation
+        self.headers = {
+            name.lower(): value
+            for name, value in headers.items()
+            if name.lower() not in _CREDENTIALS
+        }
+        offered_id = self.headers.get("x-request-id", "")
+        self.id = offered_id if _USABLE_ID.fullmatch(offered_id) else uuid.uuid4().hex
+        self.started = time.perf_counter()
+        self.meter: TokenMeter | None = None
+        self.timings: Mapping[str, NodeTiming] = {}
+        self._tracer = tracer
+        self._model = ""
+        self._method = ""
+        self._accepted = False
+        self._replies = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def route(self, model: str, payload: Payload) -> None:
+        """Only a served name gets here, so clients cannot add labels to the metrics."""
+        self._model = model
+        if self.operation.startswith("kserve/"):
+            self._method = "ModelInferStream" if payload.stream else "ModelInfer"
+        else:
+            self._method = "Stream" if payload.stream else "Unary"
+        logger.debug("%s request %r", self.id, payload.body or payload.tensors)
+
+    @contextmanager
+    def running(self) -> Iterator[TokenMeter]:
+        """Spans the graph's run, and gives the observer for it."""
+        self._accepted = True
+        self.meter = TokenMeter(self._model, self.id, self.started)
+        metrics.OVMS_ACCEPTED.labels(*self._labels).inc()
+        began = time.perf_counter()
+        try:
+            with metrics.OVMS_CURRENT_GRAPHS.labels(self._model).track_inprogress():
+                yield self.meter
+        finally:
+            processing = metrics.OVMS_PROCESSING_TIME.labels(self._model, self._method)
+            processing.observe((time.perf_counter() - began) * 1e6)
+
+    def replied(self, reply: Reply) -> None:
+        if not self._replies:
+            latency = metrics.OVMS_REQUEST_LATENCY.labels(self._model, self._method)
+            latency.observe(self._seconds * 1e6)
+        self._replies += 1
+        logger.debug("%s reply %r", self.id, reply.body or reply.tensors)
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is None:
+            self._settle(200)
+        elif isinstance(error, RequestError):
+            self._settle(error.status, error.code)
+        elif isinstance(error, ConnectionError) or not isinstance(error, Exception):
+            self._settle(CLIENT_LEFT)
+        else:
+            logger.error("%s failed", self.id, exc_info=error)
+            self._settle(Status.INTERNAL)
+            raise RequestError(
+                f"Internal error. The server's log has the details, under the id {self.id}.",
+                status=Status.INTERNAL,
+            ) from error
+
+    @property
+    def _seconds(self) -> float:
+        return time.perf_counter() - self.started
+
+    @property
+    def _labels(self) -> tuple[str, str, str, str]:
+        api = "KServe" if self.operation.startswith("kserve/") else "V3"
+        return self._model, api, self.interface, self._method
+
+    def _settle(self, status: int, code: str | None = None) -> None:
+        # An error's message may quote the prompt, so only its code is logged.
+        fields = {
+            "id": self.id,
+            "interface": self.interface,
+            "operation": self.operation,
+            "model": self._model,
+            "status": int(status),
+            "seconds": round(self._seconds, 3),
+            **({"code": code} if code else {}),
+            **(self.meter.summary() if self.meter else {}),
+        }
+        line = " ".join(f"{name}={value!r}" for name, value in fields.items())
+        logger.info("request %s", line, extra={"fields": fields})
+        if self._model:
+            self._count(status)
+        if self._tracer:
+            self._tracer.record(
+                self.operation,
+                started=self.started,
+                headers=self.headers,
+                attributes={f"ovserve.{name}": value for name, value in fields.items()},
+                nodes={node: (t.first_start, t.last_end) for node, t in self.timings.items()},
+                failed=status != 200,
+            )
+
+    def _count(self, status: int) -> None:
+        metrics.OVMS_RESPONSES.labels(*self._labels).inc(self._replies)
+        for node, timing in self.timings.items():
+            metrics.NODE_TIME.labels(self._model, node).observe(timing.busy_seconds)
+        if status == 200:
+            metrics.REQUEST_LATENCY.labels(self._model).observe(self._seconds)
+            return
+        metrics.FAILURES.labels(self._model, int(status)).inc()
+        if status != CLIENT_LEFT:
+            failures = metrics.OVMS_GRAPH_ERRORS if self._accepted else metrics.OVMS_REJECTED
+            failures.labels(*self._labels).inc()

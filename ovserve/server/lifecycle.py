@@ -1,0 +1,77 @@
+"""A server's life: listen, load, serve, drain, unload."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import Callable, Coroutine
+from contextlib import AsyncExitStack
+from typing import Any
+
+from ovserve.server.catalog import Catalog
+from ovserve.server.front import Front
+from ovserve.server.options import ServerOptions
+from ovserve.server.rest import app as rest
+from ovserve.store import fetching
+from ovserve.telemetry.tracing import Tracer
+from ovserve.types import LoadError
+
+logger = logging.getLogger(__name__)
+
+
+async def serve(catalog: Catalog, options: ServerOptions, on_ready: Callable[[], None]) -> None:
+    """Serve until SIGTERM, which drains, or Ctrl-C, which does not wait."""
+    signals = _catch_signals()
+    async with AsyncExitStack() as stack:
+        front = Front(catalog, options, _tracer(options))
+        if front.tracer:
+            stack.callback(front.tracer.close)
+        # Listening comes first: a taken port fails at once, and probes are answered during a load.
+        if options.rest_port:
+            await stack.enter_async_context(rest.listen(front))
+        stack.push_async_callback(catalog.close)
+        stack.callback(fetching.abort)
+
+        if await _until_signal(_run(front, on_ready), signals) == signal.SIGTERM:
+            logger.info("Draining for up to %g seconds", options.drain_seconds)
+            await _until_signal(catalog.drain(options.drain_seconds), signals)
+
+
+async def _run(front: Front, on_ready: Callable[[], None]) -> None:
+    await front.catalog.start()
+    on_ready()
+    async with asyncio.TaskGroup() as watchers:
+        watchers.create_task(front.catalog.watch_idle())
+        if front.options.poll_seconds:
+            watchers.create_task(front.catalog.watch_files(front.options.poll_seconds))
+        await asyncio.Future()
+
+
+def _catch_signals() -> asyncio.Queue[int]:
+    # `loop.add_signal_handler` does not exist on Windows.
+    loop, signals = asyncio.get_running_loop(), asyncio.Queue[int]()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda got, _: loop.call_soon_threadsafe(signals.put_nowait, got))
+    return signals
+
+
+async def _until_signal(work: Coroutine[Any, Any, None], signals: asyncio.Queue[int]) -> int | None:
+    """Do the work, unless a signal comes first: then cancel it and give the signal."""
+    working, waiting = asyncio.create_task(work), asyncio.create_task(signals.get())
+    await asyncio.wait([working, waiting], return_when=asyncio.FIRST_COMPLETED)
+    if working.done():
+        waiting.cancel()
+        return working.result()
+    working.cancel()
+    await asyncio.wait([working])
+    return waiting.result()
+
+
+def _tracer(options: ServerOptions) -> Tracer | None:
+    if not options.traces_endpoint:
+        return None
+    try:
+        return Tracer(options.traces_endpoint)
+    except ImportError as error:
+        raise LoadError(
+            "Traces need ovserve's 'tracing' extra: pip install '.[tracing]'"
+        ) from error

@@ -1,0 +1,26 @@
+"""How the transports listen, and how much patience they have."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ovserve.server.access import Access
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    rest_bind_address: str
+    rest_port: int
+    """0 turns the transport off, as in OVMS."""
+    grpc_bind_address: str
+    grpc_port: int
+    access: Access
+    tls_certificate: Path | None
+    tls_key: Path | None
+    max_body_bytes: int
+    client_timeout: float
+    """Seconds that a client may take to send a request, or stall in reading the answer."""
+    keep_alive_seconds: float
+    drain_seconds: float
+    poll_seconds: float
+    """Between looks at the graphs' files. 0: never."""
+    traces_endpoint: str | None

@@ -1,0 +1,75 @@
+"""The routes for operators: health, metrics and the state of each model."""
+
+import asyncio
+import logging
+from typing import Any
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from ovserve.server.catalog import Catalog
+from ovserve.server.engine_metrics import EngineCollector
+from ovserve.server.rest.keys import FRONT
+from ovserve.server.slot import Slot
+from ovserve.telemetry.metrics import REGISTRY
+from ovserve.types import LoadError, RequestError
+
+logger = logging.getLogger(__name__)
+
+_SEE_LOG = "the server's log says why."
+
+
+def routes() -> list[web.RouteDef]:
+    return [
+        web.get("/v2/health/live", live),
+        web.get("/v2/health/ready", ready),
+        web.get("/metrics", metrics),
+        web.get("/v1/config", config),
+        web.post("/v1/config/reload", reload),
+    ]
+
+
+async def live(request: web.Request) -> web.Response:
+    return web.Response()
+
+
+async def ready(request: web.Request) -> web.Response:
+    return web.Response(status=200 if request.app[FRONT].catalog.ready else 503)
+
+
+async def metrics(request: web.Request) -> web.Response:
+    engines = EngineCollector(request.app[FRONT].catalog)
+    body = generate_latest(REGISTRY) + generate_latest(engines)
+    return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+
+async def config(request: web.Request) -> web.Response:
+    return web.json_response(_statuses(request.app[FRONT].catalog))
+
+
+async def reload(request: web.Request) -> web.Response:
+    catalog = request.app[FRONT].catalog
+    try:
+        # Shielded, so that a client who leaves does not stop a reload half way.
+        changed = await asyncio.shield(catalog.reload(retry_failed=True))
+    except LoadError as error:
+        logger.error("Keeping the last good list of models: %s", error)
+        raise RequestError(f"The config file cannot be read; {_SEE_LOG}") from error
+    return web.json_response(_statuses(catalog), status=201 if changed else 200)
+
+
+def _statuses(catalog: Catalog) -> dict[str, Any]:
+    refused = {name: _status("LOADING", failed=True) for name in catalog.refused}
+    return refused | {name: _slot_status(slot) for name, slot in catalog.slots.items()}
+
+
+def _slot_status(slot: Slot) -> dict[str, Any]:
+    return _status("AVAILABLE" if slot.ready else "LOADING", failed=slot.error is not None)
+
+
+def _status(state: str, *, failed: bool) -> dict[str, Any]:
+    code, message = (
+        ("FAILED_PRECONDITION", f"Loading failed; {_SEE_LOG}") if failed else ("OK", "OK")
+    )
+    status = {"error_code": code, "error_message": message}
+    return {"model_version_status": [{"version": "1", "state": state, "status": status}]}

@@ -1,0 +1,100 @@
+"""A loaded graph, and the one entry by which every transport runs it."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Mapping
+from typing import Self
+
+from ovserve.engine.interface import EngineStats, Service
+from ovserve.graph import Graph, NodeError, NodeTiming, Plan, Run
+from ovserve.server.exchange import Exchange
+from ovserve.types import LoadError, Payload, Reply, RequestError, Settings, Status
+
+logger = logging.getLogger(__name__)
+
+
+class Servable:
+    def __init__(self, plan: Plan, graph: Graph) -> None:
+        self.plan = plan
+        self.last_timings: Mapping[str, NodeTiming] = {}
+        self._graph = graph
+        self._services = {
+            name: value for name, value in graph.side_packets.items() if isinstance(value, Service)
+        }
+        self._runs: set[Run] = set()
+        self._idle = asyncio.Event()
+        self._idle.set()
+        self._aborted = False
+
+    @classmethod
+    async def load(cls, plan: Plan, settings: Settings) -> Self:
+        try:
+            return cls(plan, await Graph.load(plan, ambient=[settings]))
+        except NodeError as error:
+            cause = error.__cause__
+            if not isinstance(cause, LoadError):
+                logger.error("The node %r raised while loading", error.node, exc_info=cause)
+            raise LoadError(f"node {error.node!r}: {cause}") from cause
+
+    @property
+    def ready(self) -> bool:
+        return all(service.ready for service in self._services.values())
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._runs)
+
+    def stats(self) -> dict[str, EngineStats]:
+        return {name: service.stats() for name, service in self._services.items()}
+
+    async def run(self, payload: Payload, exchange: Exchange) -> AsyncGenerator[Reply]:
+        """Yields at least one reply, or raises `RequestError`. Closing it cancels the run."""
+        with exchange.running() as observer:
+            run = self._graph.start(observer=observer)
+            self._runs.add(run)
+            self._idle.clear()
+            answered = False
+            try:
+                await run.send(self.plan.inputs[0].name, payload)
+                run.close_inputs()
+                async for packet in run:
+                    answered = True
+                    exchange.replied(packet.value)
+                    yield packet.value
+            except NodeError as error:
+                raise _for_client(error, exchange.id) from error
+            finally:
+                try:
+                    await run.cancel()
+                finally:
+                    self.last_timings = exchange.timings = run.timings
+                    self._runs.remove(run)
+                    if not self._runs:
+                        self._idle.set()
+        if self._aborted:
+            raise RequestError("The server is shutting down.", status=Status.UNAVAILABLE)
+        if not answered:
+            raise RequestError("The graph ended without a reply.", status=Status.INTERNAL)
+
+    async def abort(self) -> None:
+        """End the runs in progress, each with an error."""
+        self._aborted = True
+        await asyncio.gather(*(run.cancel() for run in self._runs))
+
+    async def close(self) -> None:
+        """Wait for the runs in progress, then unload the graph."""
+        await self._idle.wait()
+        await self._graph.close()
+
+
+def _for_client(error: NodeError, request_id: str) -> RequestError:
+    cause = error.__cause__
+    if isinstance(cause, RequestError):
+        return cause
+    # The exception's own text may hold paths or secrets.
+    logger.error("%s failed in the node %r", request_id, error.node, exc_info=cause)
+    return RequestError(
+        f"The node {error.node!r} failed with {type(cause).__name__}. "
+        f"The server's log has the details, under the id {request_id}.",
+        status=Status.INTERNAL,
+    )

@@ -1,0 +1,156 @@
+"""One served name, through loads, reloads and idle unloading."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ovserve.calculators import parse_plan, read_plan
+from ovserve.graph import GraphError, Plan
+from ovserve.server.servable import Servable
+from ovserve.types import LlmOptions, LoadError, RequestError, Status
+
+logger = logging.getLogger(__name__)
+
+Loader = Callable[[Plan], Awaitable[Servable]]
+Source = Path | str
+"""A graph's file, or its text."""
+
+
+@dataclass(frozen=True)
+class Stamp:
+    """Tells whether any of some files has been written, made or removed since."""
+
+    marks: dict[Path, tuple[int, int] | None]
+
+    @classmethod
+    def of(cls, files: Iterable[Path]) -> "Stamp":
+        return cls({file: _mark(file) for file in files})
+
+    @property
+    def outdated(self) -> bool:
+        return self != Stamp.of(self.marks)
+
+
+def _mark(file: Path) -> tuple[int, int] | None:
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    return status.st_mtime_ns, status.st_size
+
+
+class Slot:
+    def __init__(self, name: str, source: Source, load: Loader, *, on_demand: bool) -> None:
+        self.name = name
+        self.source = source
+        self.plan: Plan | None = None
+        """The last good version. Only a slot that loads on demand has it without `servable`."""
+        self.servable: Servable | None = None
+        self.error: LoadError | GraphError | None = None
+        """Why the latest version is not the one being served."""
+        self.stamp = Stamp({})
+        self.last_used = time.monotonic()
+        self._load = load
+        self._on_demand = on_demand
+        self._changing = asyncio.Lock()
+        self._waking: asyncio.Task[None] | None = None
+        self._retiring: dict[Servable, asyncio.Task[None]] = {}
+
+    @property
+    def ready(self) -> bool:
+        return self.servable.ready if self.servable else bool(self.plan and not self.error)
+
+    @property
+    def adapters(self) -> list[str]:
+        nodes = self.plan.nodes if self.plan else ()
+        return [
+            adapter.name
+            for node in nodes
+            if isinstance(node.options, LlmOptions)
+            for adapter in node.options.lora_adapter
+        ]
+
+    async def refresh(self) -> None:
+        """Serve the source as it is now. If that fails, the last good version stays."""
+        async with self._changing:
+            try:
+                plan = self._read()
+                if self.servable or not self._on_demand:
+                    self._replace(await self._load(plan))
+                self.plan, self.error = plan, None
+            except (LoadError, GraphError) as error:
+                self.error = error
+
+    async def acquire(self) -> Servable:
+        """The version to run now. Start the run before any `await`, or it may be unloaded."""
+        if self.plan and not self.servable:
+            # A task, so that a client who leaves does not abort the load that others wait for.
+            if self._waking is None or self._waking.done():
+                self._waking = asyncio.create_task(self._wake(self.plan))
+            await asyncio.shield(self._waking)
+        if not self.servable:
+            state = "failed to load; the server's log says why" if self.error else "is loading"
+            raise RequestError(f"The model {self.name!r} {state}.", status=Status.UNAVAILABLE)
+        return self.servable
+
+    def unload_if_idle(self, seconds: float) -> None:
+        if not self.servable or self.servable.busy or self._changing.locked():
+            return
+        if time.monotonic() - self.last_used > seconds:
+            logger.info("Unloading the idle model %r", self.name)
+            self._replace(None)
+
+    async def drain(self) -> None:
+        """Stop serving, and wait until every version has finished its runs and is unloaded."""
+        async with self._changing:
+            self.plan = None
+            self._replace(None)
+        if self._retiring:
+            await asyncio.wait(self._retiring.values())
+
+    async def close(self) -> None:
+        """Unload every version now."""
+        if self._waking:
+            self._waking.cancel()
+            await asyncio.wait([self._waking])
+        self.plan = None
+        self._replace(None)
+        for servable in list(self._retiring):
+            await servable.abort()
+        await self.drain()
+
+    def _read(self) -> Plan:
+        if isinstance(self.source, str):
+            return parse_plan(self.source, Path.cwd(), "the command line")
+        # Until the graph compiles, its fault may lie in any file beside it.
+        neighbours = (*self.source.parent.glob("*.py"), *self.source.parent.glob("*.pbtxt"))
+        self.stamp = Stamp.of((self.source, *neighbours))
+        plan = read_plan(self.source)
+        self.stamp = Stamp.of((self.source, *plan.files))
+        return plan
+
+    async def _wake(self, plan: Plan) -> None:
+        async with self._changing:
+            try:
+                self._replace(await self._load(self.plan or plan))
+                self.error = None
+            except LoadError as error:
+                logger.error("The model %r failed to load: %s", self.name, error)
+                self.error = error
+
+    def _replace(self, servable: Servable | None) -> None:
+        if previous := self.servable:
+            self._retiring[previous] = asyncio.create_task(self._retire(previous))
+        self.servable = servable
+        self.last_used = time.monotonic()
+        if servable:
+            logger.info("Loaded the model %r", self.name)
+
+    async def _retire(self, servable: Servable) -> None:
+        try:
+            await servable.close()
+        finally:
+            del self._retiring[servable]
