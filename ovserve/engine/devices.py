@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from ovserve.types import LoadError
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 DRIVER_HINTS = {
     "GPU": (
@@ -58,7 +58,7 @@ def resolve_device(wanted: str, devices: Sequence[Device] | None = None) -> str:
     spelled = "".join(wanted.split()).upper()
     if not spelled:
         chosen = default_device(devices)
-        log.info("No device is set; using %s", chosen)
+        logger.info("No device is set; using %s", chosen)
         return chosen
 
     virtual, _, listed = spelled.partition(":")
@@ -70,6 +70,8 @@ def resolve_device(wanted: str, devices: Sequence[Device] | None = None) -> str:
             raise LoadError("HETERO needs the devices to split the model over: HETERO:GPU,CPU.")
         return virtual
     for name in listed.split(","):
+        if name.startswith("NPU"):
+            raise LoadError(f"An NPU cannot be part of {virtual}. Set the device to NPU alone.")
         if not name.startswith("-"):  # AUTO:-CPU rules a device out
             _require(name, devices)
     return spelled

@@ -1,0 +1,192 @@
+"""Load PEFT LoRA adapters, and prove that they fit the model.
+
+GenAI skips any tensor that it cannot place, and then answers with part of an adapter or none.
+"""
+
+import json
+import logging
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import openvino as ov
+import openvino_genai as genai
+from msgspec import Struct
+
+from ovserve.engine.backend import EngineConfig
+from ovserve.types import LoadError, RequestError
+from ovserve.types.options import LoraAdapter
+
+logger = logging.getLogger(__name__)
+
+_TENSOR_NAME = re.compile(r"base_model\.model\.(?P<layer>.+)\.lora_(?P<matrix>[AB])\.weight")
+_DYNAMIC = genai.AdapterConfig.Mode.MODE_DYNAMIC
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+class _TensorEntry(Struct):
+    shape: tuple[int, ...] = ()
+    data_offsets: tuple[int, int] = (0, 0)
+
+
+class _PeftConfig(Struct):
+    peft_type: str = "LORA"
+    r: int = 8
+    lora_alpha: float = 8
+    use_rslora: bool | None = False
+    rank_pattern: dict[str, Any] | None = None
+    alpha_pattern: dict[str, Any] | None = None
+    alora_invocation_tokens: list[int] | None = None
+
+
+class Adapters:
+    """A model's adapters by name, as GenAI's pipelines take them."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self._loaded: dict[str, tuple[genai.Adapter, float]] = {}
+        wanted = config.options.lora_adapter
+        layers = _linear_layers(config.model.path) if wanted else {}
+        for adapter in wanted:
+            if adapter.name in self._loaded:
+                raise LoadError(f"Two adapters are named {adapter.name!r}. Rename one.")
+            try:
+                self._loaded[adapter.name] = _load(adapter, layers)
+            except (OSError, RuntimeError, ValueError) as error:
+                raise LoadError(
+                    f"The adapter {adapter.name!r} at {adapter.path} cannot be used: {error}"
+                ) from error
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._loaded)
+
+    def properties(self) -> dict[str, Any]:
+        """For a pipeline's constructor, which prepares every layer that any adapter changes."""
+        if not self._loaded:
+            return {}
+        return {"adapters": genai.AdapterConfig(list(self._loaded.values()), _DYNAMIC)}
+
+    def selecting(self, name: str | None) -> genai.AdapterConfig:
+        """What makes a pipeline apply one adapter, or none."""
+        if name is None:
+            return genai.AdapterConfig(_DYNAMIC)
+        if name not in self._loaded:
+            known = ", ".join(self._loaded) or "none"
+            raise RequestError(
+                f"Unknown lora_adapter {name!r}. Known: {known}.", param="lora_adapter"
+            )
+        return genai.AdapterConfig([self._loaded[name]], _DYNAMIC)
+
+
+def adapter_scale(adapter: LoraAdapter, folder: Path) -> float:
+    """What the product of an adapter's two matrices is multiplied by."""
+    path = folder / "adapter_config.json"
+    peft = _read_peft_config(path) if path.is_file() else None
+    if adapter.scale is not None:
+        if not math.isfinite(adapter.scale):
+            raise ValueError("its scale must be a finite number.")
+        return adapter.scale
+    if peft is None:
+        logger.warning(
+            "The adapter %r has no adapter_config.json, so its scale is taken as 1. "
+            "Set its scale to lora_alpha / r if that is wrong.",
+            adapter.name,
+        )
+        return 1.0
+    return peft.lora_alpha / (math.sqrt(peft.r) if peft.use_rslora else peft.r)
+
+
+def _read_peft_config(path: Path) -> _PeftConfig:
+    try:
+        peft = msgspec.convert(json.loads(path.read_text(encoding="utf-8-sig")), _PeftConfig)
+    except ValueError as error:
+        raise ValueError(f"{path.name} is not valid: {error}.") from error
+    if peft.peft_type.upper() != "LORA" or peft.alora_invocation_tokens:
+        raise ValueError("only plain LoRA adapters are supported.")
+    if peft.rank_pattern or peft.alpha_pattern:
+        raise ValueError(
+            "rank_pattern and alpha_pattern give each layer its own scale, "
+            "and the engine applies one to all."
+        )
+    if peft.r < 1:
+        raise ValueError(f"{path.name} gives the rank r as {peft.r}.")
+    return peft
+
+
+def _load(adapter: LoraAdapter, layers: Shapes) -> tuple[genai.Adapter, float]:
+    path = Path(adapter.path)
+    if path.is_dir():
+        path /= "adapter_model.safetensors"
+        if not path.is_file():
+            raise ValueError(f"it has no {path.name}. Save it with PEFT's save_pretrained.")
+    scale = adapter_scale(adapter, path.parent)
+    # Read whole: GenAI would map the file, and so break when it is replaced for a reload.
+    data = np.fromfile(path, dtype=np.uint8)
+    _check_fit(_tensor_shapes(data.data), layers)
+    logger.info("Loaded the adapter %r with scale %g", adapter.name, scale)
+    return genai.Adapter(ov.Tensor(data)), scale
+
+
+def _tensor_shapes(safetensors: memoryview) -> Shapes:
+    header_end = 8 + int.from_bytes(safetensors[:8], "little")
+    try:
+        entries = msgspec.json.decode(safetensors[8:header_end], type=dict[str, _TensorEntry])
+    except ValueError as error:
+        raise ValueError("it is not a safetensors file.") from error
+    entries.pop("__metadata__", None)
+    if any(header_end + entry.data_offsets[1] > len(safetensors) for entry in entries.values()):
+        raise ValueError("the file is cut short. Copy or download it again.")
+    return {name: entry.shape for name, entry in entries.items()}
+
+
+def _check_fit(tensors: Shapes, layers: Shapes) -> None:
+    matrices: dict[str, dict[str, tuple[int, ...]]] = {}
+    for name, shape in tensors.items():
+        match = _TENSOR_NAME.fullmatch(name)
+        if not match:
+            raise ValueError(
+                f"{name!r} is not a LoRA matrix of a linear layer, and the engine would skip it. "
+                "Merge this adapter into the model instead."
+            )
+        matrices.setdefault(match["layer"], {})[match["matrix"]] = shape
+    if not matrices:
+        raise ValueError("it holds no tensors.")
+
+    for layer, pair in matrices.items():
+        # GenAI places a tensor on each operation whose name contains the layer's.
+        weight = next((shape for name, shape in layers.items() if layer in name), None)
+        if weight is None:
+            raise ValueError(f"the model has no layer {layer!r}. Was it trained on another model?")
+        down, up = pair.get("A", ()), pair.get("B", ())
+        if len(down) != 2 or len(up) != 2 or up[1] != down[0]:
+            raise ValueError(f"the two matrices of {layer!r} are not a pair.")
+        if (up[0], down[1]) != weight:
+            raise ValueError(
+                f"it makes {layer!r} {up[0]}x{down[1]}, but in the model it is "
+                f"{weight[0]}x{weight[1]}. Was it trained on another model?"
+            )
+
+
+def _linear_layers(model_path: Path) -> Shapes:
+    """The outputs and inputs of each multiplication by a weight, by the operation's name."""
+    if model_path.is_file():
+        raise LoadError("LoRA adapters need a model in OpenVINO format, not a GGUF file.")
+    try:
+        model = ov.Core().read_model(model_path / "openvino_model.xml")
+    except RuntimeError as error:
+        raise LoadError(f"OpenVINO cannot load {model_path}: {error}") from error
+    layers = {}
+    for operation in model.get_ops():
+        if operation.get_type_name() != "MatMul":
+            continue
+        weight = operation.get_input_partial_shape(1)
+        if weight.is_static and len(weight) == 2:
+            shape = tuple(weight.to_shape())
+            transposed = operation.get_attributes()["transpose_b"]
+            layers[operation.get_friendly_name()] = shape if transposed else shape[::-1]
+    return layers

@@ -1,0 +1,138 @@
+"""Which method of speculation a model's options ask for, and how its pipeline is built."""
+
+import json
+import logging
+from typing import Any
+
+import openvino_genai as genai
+from msgspec.structs import replace
+
+from ovserve.engine.backend import EngineConfig
+from ovserve.engine.devices import resolve_device
+from ovserve.engine.pipeline import plugin_properties, scheduler_config
+from ovserve.engine.speculation import MAX_DRAFT_LENGTH, Method
+from ovserve.types import LlmOptions, LoadError, ModelInfo
+
+logger = logging.getLogger(__name__)
+
+_UNLIMITED = 2**30
+_DRAFT_SCHEDULER_OPTIONS = (
+    "max_num_batched_tokens",
+    "cache_size",
+    "max_num_seqs",
+    "dynamic_split_fuse",
+)
+_DRAFT_OPTIONS = ("device", "eagle3_mode", "block_size", *_DRAFT_SCHEDULER_OPTIONS)
+
+
+def choose_method(config: EngineConfig) -> tuple[Method, EngineConfig]:
+    """Also returns the configuration without `prompt_lookup`, which is no device's property."""
+    options, lookup = _take_prompt_lookup(config.options)
+    config = replace(config, options=options)
+    if config.draft is None:
+        for name in _DRAFT_OPTIONS:
+            if getattr(options, f"draft_{name}") != getattr(LlmOptions(), f"draft_{name}"):
+                raise LoadError(f"draft_{name} is set, but there is no draft_models_path.")
+        return Method.PROMPT_LOOKUP if lookup or options.auto_speculation else Method.PLAIN, config
+    if lookup:
+        logger.warning("Both prompt_lookup and a draft model are set. Using prompt lookup.")
+        return Method.PROMPT_LOOKUP, replace(config, draft=None)
+
+    # GenAI goes by what the draft is, whatever the option says.
+    is_eagle3 = "eagle3" in str(config.draft.config.get("architectures")).lower()
+    if options.draft_eagle3_mode and not is_eagle3:
+        raise LoadError(f"draft_eagle3_mode is set, but {config.draft.path} is no EAGLE3 head.")
+    return Method.EAGLE3 if is_eagle3 else Method.DRAFT, config
+
+
+def speculative_config(method: Method, config: EngineConfig) -> EngineConfig:
+    """The configuration, less the features with which GenAI speculates wrongly."""
+    options = config.options
+    if options.cache_eviction_config:
+        raise LoadError(f"cache_eviction_config cannot be combined with {method.value}.")
+    if options.enable_prefix_caching:
+        # A block keeps the hash of the tokens proposed for it, even if they are rejected.
+        logger.info("Prefix caching is off for requests that use %s", method.value)
+
+    # GenAI takes a draft for accepted if a step has no room for all of it. Prompt lookup drafts
+    # only for running jobs, which are served first; a draft model can also overtake a prompt.
+    batch_tokens = _UNLIMITED
+    if method is Method.PROMPT_LOOKUP:
+        all_drafts = options.max_num_seqs * (MAX_DRAFT_LENGTH + 1)
+        batch_tokens = max(options.max_num_batched_tokens or 0, all_drafts)
+    options = replace(options, enable_prefix_caching=False, max_num_batched_tokens=batch_tokens)
+    return replace(config, options=options)
+
+
+def speculative_properties(method: Method, config: EngineConfig) -> dict[str, Any]:
+    """What a pipeline's constructor needs in order to speculate."""
+    if config.draft is None:
+        return {"prompt_lookup": True}
+    check_vocabulary(config.model, config.draft, whole=method is Method.DRAFT)
+
+    options = config.options
+    device = resolve_device(options.draft_device) if options.draft_device else options.device
+    if device.startswith("NPU"):
+        raise LoadError("draft_device cannot be an NPU, which has no continuous batching.")
+    # The main model's properties may mean nothing to another device. With none at all, GenAI
+    # would hand the draft the main model's, adapters included.
+    properties = plugin_properties(config) if device == options.device else {}
+    properties.setdefault("PERFORMANCE_HINT", "LATENCY")
+    overrides = {
+        name: value
+        for name in _DRAFT_SCHEDULER_OPTIONS
+        if (value := getattr(options, f"draft_{name}")) is not None
+    }
+    if overrides:
+        properties["scheduler_config"] = scheduler_config(replace(options, **overrides))
+    try:
+        return {"draft_model": genai.draft_model(config.draft.path, device, **properties)}
+    except RuntimeError as error:
+        raise LoadError(f"OpenVINO cannot load the draft {config.draft.path}: {error}") from error
+
+
+def check_vocabulary(model: ModelInfo, draft: ModelInfo, *, whole: bool) -> None:
+    """GenAI compares only the length of one encoded sentence, and three special tokens.
+
+    An EAGLE3 head has no tokenizer of its own, so it is not compared `whole`.
+    """
+    if draft.path.is_file():
+        raise LoadError("A draft model must be in OpenVINO format, not a GGUF file.")
+    # Sizes within a family may be padded differently, but a draft must not propose unknown ids.
+    if draft.vocab_size > model.vocab_size or (not whole and draft.vocab_size != model.vocab_size):
+        difference = f"it has {draft.vocab_size} tokens and the model {model.vocab_size}"
+    elif whole and (token := _first_difference(_vocabulary(model), _vocabulary(draft))):
+        difference = f"the two number {token!r} differently"
+    else:
+        return
+    raise LoadError(
+        f"The draft {draft.path} has another vocabulary than the model: {difference}. "
+        "Choose a smaller model of the same family."
+    )
+
+
+def _vocabulary(model: ModelInfo) -> dict[bytes, int]:
+    try:
+        return dict(genai.Tokenizer(model.path).get_vocab())
+    except RuntimeError as error:
+        raise LoadError(f"OpenVINO cannot load the tokenizer of {model.path}: {error}") from error
+
+
+def _first_difference(model: dict[bytes, int], draft: dict[bytes, int]) -> bytes | None:
+    """Tokens that only one of the two has added, past the other's end, make no difference."""
+    shared = min(len(model), len(draft))
+    return next((t for t, id_ in draft.items() if id_ < shared and model.get(t) != id_), None)
+
+
+def _take_prompt_lookup(options: LlmOptions) -> tuple[LlmOptions, bool]:
+    try:
+        properties = json.loads(options.plugin_config.strip() or "{}")
+    except ValueError as error:
+        raise LoadError(f"plugin_config is not valid JSON: {error}.") from error
+    if not isinstance(properties, dict):
+        raise LoadError('plugin_config must be a JSON object, such as {"NUM_STREAMS": 1}.')
+    keys = [key for key in properties if key.lower() == "prompt_lookup"]
+    values = {str(properties.pop(key)).lower() for key in keys}
+    if not values <= {"true", "false"}:
+        raise LoadError("prompt_lookup in plugin_config must be true or false.")
+    return replace(options, plugin_config=json.dumps(properties)), "true" in values

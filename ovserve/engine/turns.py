@@ -1,0 +1,49 @@
+"""Whose turn it is, when a pipeline can apply only one adapter at a time. Knows no pipeline."""
+
+JOINING_STEPS = 8
+"""For this long a turn takes new jobs even though others wait, so that a burst is one batch."""
+MIN_TURN_TOKENS = 256
+
+
+class Turns:
+    """Adapters take turns in the order of their oldest waiting job. None is the base model."""
+
+    def __init__(self) -> None:
+        self.current: str | None = None
+        self._waiting: dict[int, str | None] = {}
+        self._steps = 0
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    @property
+    def contested(self) -> bool:
+        return any(adapter != self.current for adapter in self._waiting.values())
+
+    def add(self, job_id: int, adapter: str | None) -> None:
+        self._waiting[job_id] = adapter
+
+    def remove(self, job_id: int) -> None:
+        self._waiting.pop(job_id, None)
+
+    def admit(self, *, drained: bool) -> list[int]:
+        """The jobs to start before the next step. `current` changes only when `drained`."""
+        if drained and self._waiting:
+            self.current = next(iter(self._waiting.values()))
+            self._steps = 0
+        self._steps += 1
+        if self._steps > JOINING_STEPS and self.contested:
+            return []
+        admitted = [job for job, adapter in self._waiting.items() if adapter == self.current]
+        for job_id in admitted:
+            del self._waiting[job_id]
+        return admitted
+
+
+def turn_tokens(context_length: int) -> int:
+    """How many tokens a job may generate in a turn that others wait for.
+
+    A job that gives way must compute its whole context again, so a long one gets a long turn.
+    """
+    return max(MIN_TURN_TOKENS, context_length // 4)
