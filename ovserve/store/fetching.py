@@ -175,7 +175,7 @@ def _check_origin(order: Order, folder: Path) -> None:
         )
     if record.weight_format not in (None, order.weight_format):
         logger.warning(
-            "%s was exported as %s and is used as it is; delete it, or pass --overwrite_models, for %s",
+            "%s holds %s weights, which are used. For %s, delete it or pass --overwrite_models",
             folder,
             record.weight_format,
             order.weight_format,

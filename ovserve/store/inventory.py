@@ -76,6 +76,7 @@ def _delete(folder: Path, repository: Path) -> None:
             folder.rename(trash / "model")
         finally:
             shutil.rmtree(trash)
+        folder.with_name(f".{folder.name}.lock").unlink(missing_ok=True)
     except OSError as error:
         raise LoadError(f"Cannot delete {folder}: {error.strerror}.") from error
     if folder.parent.resolve() != repository.resolve():

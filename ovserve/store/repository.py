@@ -155,8 +155,8 @@ def _graph_file(fields: Any, config_path: Path) -> Path:
         entry = msgspec.convert(fields, _Entry)
     except msgspec.ValidationError as error:
         raise LoadError(f"Its entry in {config_path.name} is not valid: {error}.") from error
-    if not entry.name.strip():
-        raise LoadError(f"Its entry in {config_path.name} has an empty name.")
+    if not entry.name or entry.name != entry.name.strip() or not entry.name.isprintable():
+        raise LoadError(f"The name {entry.name!r} is empty or has invisible characters.")
     base_path = entry.base_path or entry.name
     if "://" in base_path:
         raise LoadError("A base_path in cloud storage is not implemented. Copy the model here.")

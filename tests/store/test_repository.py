@@ -43,6 +43,7 @@ def test_both_list_styles_as_windows_saves_them(tmp_path):
         ([{"name": "x", "custom_loader_options": {}}], "x", "custom_loader_options"),
         ([{"name": "x"}, {"name": "x", "base_path": "y"}], "x", "2 times"),
         ([{"base_path": "x"}], "model_config_list[1]", "name"),
+        ([{"name": "x "}], "x ", "invisible"),
         ([None], "model_config_list[1]", "not valid"),
     ],
 )
