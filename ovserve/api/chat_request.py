@@ -10,6 +10,7 @@ from ovserve.api.conversation import (
     Name,
     ToolChoice,
     Typed,
+    check_conversation,
     checked_tools,
     chosen_mode,
     chosen_tool,
@@ -18,7 +19,7 @@ from ovserve.api.conversation import (
     read_rendering,
 )
 from ovserve.api.fields import Json, Unsupported, each, quoted, read, refuse, unsupported
-from ovserve.api.limits import MAX_MESSAGES, MAX_TOOLS, check_count
+from ovserve.api.limits import MAX_TOOLS, check_count
 from ovserve.api.openai_reply import ReplyOptions
 from ovserve.api.sampling import base_request
 from ovserve.types import Call, Message, Request, Tool, ToolCall
@@ -85,7 +86,7 @@ class _AllowedChoice(Struct):
 def parse_chat(call: Call) -> Request:
     refuse(call.fields, _UNSUPPORTED)
     chat = read(call.fields, _Chat)
-    check_count(len(chat.messages), MAX_MESSAGES, "messages")
+    check_conversation(chat.messages, "messages")
     messages = tuple(_read_message(*item) for item in each(chat.messages, "messages"))
     tools = _read_tools(chat.tools, "tools")
     on_messages = tuple(tool for message in messages for tool in message.tools)

@@ -1,6 +1,7 @@
 """The parts of a conversation that the chat, Responses and Messages dialects share."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, groupby
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -8,14 +9,21 @@ from msgspec import Meta, Struct
 
 from ovserve.api.body import decode_object
 from ovserve.api.fields import Json, each, invalid, missing, quoted, read, unsupported
-from ovserve.api.limits import MAX_NAME_LENGTH, MAX_TOOLS, check_count
-from ovserve.types import Rendering, RequestError, Tool
+from ovserve.api.limits import (
+    MAX_CONTENT_PARTS,
+    MAX_MESSAGES,
+    MAX_NAME_LENGTH,
+    MAX_TOOLS,
+    check_count,
+)
+from ovserve.types import Message, Rendering, RequestError, Tool
 
 Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_LENGTH)]
 Content = str | tuple[str, ...]
 ToolChoice = Literal["auto", "none", "required"] | Tool
 
 _TEXT_PARTS = frozenset({"text", "input_text", "output_text", "summary_text", "reasoning_text"})
+_NESTING_FIELDS = frozenset({"content", "output", "summary", "tool_calls", "tools"})
 _MEDIA = ("image", "audio", "video", "file", "document")
 
 
@@ -51,17 +59,54 @@ class _Template(Struct):
     documents: tuple[Json, ...] = ()
 
 
+def check_conversation(values: list[Any], param: str) -> None:
+    """Refuse a conversation that is too long, before reading it."""
+    check_count(len(values), MAX_MESSAGES, param)
+    parts = 0
+    while values:
+        lists = [
+            nested
+            for value in values
+            if isinstance(value, dict)
+            for name in value.keys() & _NESTING_FIELDS
+            if isinstance(nested := value[name], list)
+        ]
+        parts += sum(map(len, lists))
+        check_count(parts, MAX_CONTENT_PARTS, param, "or more parts and calls")
+        values = list(chain.from_iterable(lists))
+
+
 def read_content(value: Any, where: str) -> Content:
     """A string, or a list of text parts."""
     if value is None or isinstance(value, str):
         return value or ""
     if not isinstance(value, list):
         raise invalid(where, "expected a string or an array of parts")
+    check_count(len(value), MAX_CONTENT_PARTS, where, "parts")
     return content_of([read_text_part(part, path) for part, path in each(value, where)])
 
 
 def content_of(texts: Sequence[str]) -> Content:
     return tuple(texts) if len(texts) > 1 else "".join(texts)
+
+
+def joined(content: Content) -> str:
+    return content if isinstance(content, str) else "\n".join(content)
+
+
+def join_assistant_turns(pieces: Iterable[Message]) -> Iterator[Message]:
+    """Responses and Messages spell a turn in pieces: its thought, its text and each call."""
+    for role, run in groupby(pieces, key=lambda message: message.role):
+        if role != "assistant":
+            yield from run
+            continue
+        turn = list(run)
+        yield Message(
+            role,
+            content_of([piece.text for piece in turn if piece.content]),
+            reasoning="\n".join(piece.reasoning for piece in turn if piece.reasoning),
+            tool_calls=tuple(call for piece in turn for call in piece.tool_calls),
+        )
 
 
 def read_text_part(value: Any, where: str) -> str:

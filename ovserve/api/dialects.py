@@ -9,8 +9,12 @@ from ovserve.api.chat_reply import ChatWriter
 from ovserve.api.chat_request import parse_chat
 from ovserve.api.completions_reply import CompletionWriter
 from ovserve.api.completions_request import parse_completion
-from ovserve.api.errors import openai_error
+from ovserve.api.errors import anthropic_error, openai_error, responses_error
 from ovserve.api.fields import invalid
+from ovserve.api.messages_reply import MessagesWriter, count_reply
+from ovserve.api.messages_request import parse_messages
+from ovserve.api.responses_reply import ResponsesWriter
+from ovserve.api.responses_request import parse_responses
 from ovserve.api.writing import StreamWriter
 from ovserve.types import Call, Event, Prompt, Reply, Request, RequestError
 
@@ -34,6 +38,11 @@ _DIALECTS = {
     ),
     "completions/render": Dialect(
         tokens.ending_at("render", parse_completion), prepared=tokens.completion_render_reply
+    ),
+    "responses": Dialect(parse_responses, ResponsesWriter, error=responses_error),
+    "messages": Dialect(parse_messages, MessagesWriter, error=anthropic_error),
+    "messages/count_tokens": Dialect(
+        tokens.ending_at("tokenize", parse_messages), prepared=count_reply, error=anthropic_error
     ),
     "tokenize": Dialect(tokens.parse_tokenize, prepared=tokens.tokenize_reply),
     "detokenize": Dialect(tokens.parse_detokenize, prepared=tokens.detokenize_reply),
