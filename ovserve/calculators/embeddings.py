@@ -1,0 +1,84 @@
+"""The nodes of an embeddings model."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from typing import ClassVar
+
+from msgspec.structs import replace
+
+from ovserve import api
+from ovserve.calculators.encoding import EncoderOptions, encoder_config
+from ovserve.engine.encoder_backend import EncoderConfig
+from ovserve.engine.encoders import Embedder
+from ovserve.graph import Calculator, Input, Output, Packet, SideInput, SideOutput
+from ovserve.store.encoder_info import Pooling, read_pooling
+from ovserve.types import Call, EmbeddingRequest, Embeddings, Reply, Settings
+
+
+class EmbeddingsOptions(EncoderOptions, frozen=True, kw_only=True):
+    proto_name: ClassVar[str] = "mediapipe.EmbeddingsCalculatorOVOptions"
+
+    normalize_embeddings: bool = True
+    pooling: Pooling | None = None
+    """Unset: the model's own."""
+    truncate: bool = False
+
+
+class EmbeddingsModelCalculator(Calculator):
+    """Loads an embeddings model for all runs to share."""
+
+    options: EmbeddingsOptions
+    settings = SideInput(Settings, ambient=True)
+    embedder = SideOutput(Embedder)
+
+    worker: Embedder
+
+    async def load(self) -> AsyncIterator[Packet]:
+        settings = self.settings.value
+        self.worker = await Embedder.start(
+            await asyncio.to_thread(self._config, settings),
+            max_queue=settings.max_queue,
+            step_timeout=settings.step_timeout,
+        )
+        yield self.embedder(self.worker)
+
+    async def unload(self) -> None:
+        await self.worker.close()
+
+    def _config(self, settings: Settings) -> EncoderConfig:
+        config = encoder_config("embeddings", self.options, self.directory, settings)
+        return replace(
+            config,
+            pooling=self.options.pooling or read_pooling(config.path),
+            normalize=self.options.normalize_embeddings,
+            truncate=self.options.truncate,
+        )
+
+
+class ParseEmbeddingsCalculator(Calculator):
+    call = Input(Call)
+    request = Output(EmbeddingRequest)
+
+    def process(self) -> Iterator[Packet]:
+        yield self.request(api.parse_embeddings(self.call.value))
+
+
+class EmbedCalculator(Calculator):
+    request = Input(EmbeddingRequest)
+    embedder = SideInput(Embedder)
+    embeddings = Output(Embeddings)
+
+    async def process(self) -> AsyncIterator[Packet]:
+        request = self.request.value
+        embeddings = await self.embedder.value.embed(request.texts, truncate=request.truncate)
+        yield self.embeddings(embeddings)
+
+
+class PrepareEmbeddingsResponseCalculator(Calculator):
+    request = Input(EmbeddingRequest)
+    embeddings = Input(Embeddings)
+    reply = Output(Reply)
+
+    def process(self) -> Iterator[Packet]:
+        if embeddings := self.embeddings.value:
+            yield self.reply(api.embeddings_reply(self.request.latest, embeddings))

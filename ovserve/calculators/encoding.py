@@ -1,0 +1,70 @@
+"""What the nodes of embeddings and rerank models share."""
+
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import cast
+
+from msgspec import Struct, structs
+from platformdirs import user_cache_path
+
+from ovserve import api
+from ovserve.engine.encoder_backend import EncoderConfig
+from ovserve.engine.encoders import Encoder, Reranker
+from ovserve.graph import Calculator, Input, Output, Packet, SideInput
+from ovserve.store.encoder_info import read_encoder_info
+from ovserve.store.orders import Order
+from ovserve.store.resolving import resolve_order
+from ovserve.store.tasks import Task
+from ovserve.types import Call, Encoded, Prompt, Reply, RequestError, Settings
+
+
+class EncoderOptions(Struct, frozen=True, kw_only=True):
+    models_path: str = ""
+    target_device: str = ""
+    plugin_config: str = ""
+
+    # ovserve's own
+    source_model: str = ""
+    weight_format: str = "fp16"
+
+
+def encoder_config(
+    task: Task, options: EncoderOptions, directory: Path, settings: Settings
+) -> EncoderConfig:
+    """Blocks, and fetches the model if it is missing."""
+    order = Order(source=options.source_model, weight_format=options.weight_format, task=task)
+    path = resolve_order(order, options.models_path, directory, settings)
+    return EncoderConfig(
+        path=path,
+        cache_dir=settings.cache_dir or user_cache_path("ovserve") / "compiled",
+        device=options.target_device,
+        plugin_config=options.plugin_config,
+        **structs.asdict(read_encoder_info(path)),
+    )
+
+
+class EncoderTokenizeCalculator(Calculator):
+    """Answers a call to tokenize, and passes any other on."""
+
+    call = Input(Call)
+    model = SideInput(Encoder)
+    reply = Output(Reply)
+    other = Output(Call, tag="CALL")
+
+    async def process(self) -> AsyncIterator[Packet]:
+        call, model = self.call.value, self.model.value
+        if call.payload.operation != "tokenize":
+            yield self.other(call)
+            return
+        request = api.parse(call)
+        if request.messages:
+            raise RequestError("This model has no chat template; send `text`.", param="messages")
+        special = bool(request.add_special_tokens)
+        # A reranker's special tokens belong to a pair, so OVMS adds none to a lone text.
+        if isinstance(model, Reranker) and call.fields.get("add_special_tokens") is None:
+            special = False
+        texts = cast(tuple[str, ...], request.prompts)
+        rows = await model.tokenize(texts, add_special_tokens=special)
+        inputs = tuple(Encoded(text, tuple(ids)) for text, ids in zip(texts, rows, strict=True))
+        pad = model.config.pad_token_id
+        yield self.reply(api.prepared(Prompt(request, inputs, pad_token_id=pad)))

@@ -1,0 +1,84 @@
+"""The nodes of a rerank model."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from typing import Annotated, ClassVar
+
+from msgspec import Meta
+from msgspec.structs import replace
+
+from ovserve import api
+from ovserve.calculators.encoding import EncoderOptions, encoder_config
+from ovserve.engine.encoders import Reranker
+from ovserve.graph import Calculator, Input, Output, Packet, SideInput, SideOutput
+from ovserve.types import Call, Relevance, Reply, RerankRequest, Settings
+
+
+class RerankOptions(EncoderOptions, frozen=True, kw_only=True):
+    proto_name: ClassVar[str] = "mediapipe.RerankCalculatorOVOptions"
+
+    max_allowed_chunks: Annotated[int, Meta(ge=1)] = 10000
+    """Documents in one request."""
+    max_position_embeddings: Annotated[int, Meta(gt=8)] | None = None
+    """Lowers the model's limit on a query and a document together."""
+    truncate: bool = False
+
+
+class RerankModelCalculator(Calculator):
+    """Loads a rerank model for all runs to share."""
+
+    options: RerankOptions
+    settings = SideInput(Settings, ambient=True)
+    reranker = SideOutput(Reranker)
+
+    worker: Reranker
+
+    async def load(self) -> AsyncIterator[Packet]:
+        options, settings = self.options, self.settings.value
+        config = await asyncio.to_thread(
+            encoder_config, "rerank", options, self.directory, settings
+        )
+        config = replace(
+            config,
+            max_tokens=min(config.max_tokens, options.max_position_embeddings or config.max_tokens),
+            max_documents=options.max_allowed_chunks,
+            truncate=options.truncate,
+        )
+        self.worker = await Reranker.start(
+            config, max_queue=settings.max_queue, step_timeout=settings.step_timeout
+        )
+        yield self.reranker(self.worker)
+
+    async def unload(self) -> None:
+        await self.worker.close()
+
+
+class ParseRerankCalculator(Calculator):
+    call = Input(Call)
+    request = Output(RerankRequest)
+
+    def process(self) -> Iterator[Packet]:
+        yield self.request(api.parse_rerank(self.call.value))
+
+
+class RerankCalculator(Calculator):
+    request = Input(RerankRequest)
+    reranker = SideInput(Reranker)
+    relevance = Output(Relevance)
+
+    async def process(self) -> AsyncIterator[Packet]:
+        request = self.request.value
+        relevance = await self.reranker.value.rerank(
+            request.query, request.documents, truncate=request.truncate
+        )
+        yield self.relevance(relevance)
+
+
+class PrepareRerankResponseCalculator(Calculator):
+    request = Input(RerankRequest)
+    relevance = Input(Relevance)
+    reply = Output(Reply)
+
+    def process(self) -> Iterator[Packet]:
+        if relevance := self.relevance.value:
+            yield self.reply(api.rerank_reply(self.request.latest, relevance))

@@ -1,0 +1,134 @@
+"""GenAI's embedding and rerank pipelines, set up so that a result does not depend on its batch."""
+
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+import numpy
+import openvino_genai as genai
+
+from ovserve.engine.devices import resolve_device
+from ovserve.engine.encoder_backend import EncoderConfig, TokenizeJob
+from ovserve.types import LoadError, RequestError, Status
+
+# Without a length of ours, some tokenizers cut at one of their own, and over-long text would pass.
+_UNCUT = {"truncation": True, "max_length": 2**31 - 1}
+_NOT_FINITE = RequestError("The model's output is not a number.", status=Status.INTERNAL)
+
+
+class EmbeddingPipeline:
+    def __init__(self, config: EncoderConfig) -> None:
+        device = resolve_device(config.device)
+        kinds = genai.TextEmbeddingPipeline.PoolingType
+        settings = genai.TextEmbeddingPipeline.Config(
+            pooling_type={"CLS": kinds.CLS, "LAST": kinds.LAST_TOKEN, "MEAN": kinds.MEAN}[
+                config.pooling
+            ],
+            normalize=config.normalize,
+            max_length=config.max_tokens,
+            # GenAI finds the first and the last token as if texts were padded on the right.
+            padding_side="right",
+        )
+        # An NPU compiles for one shape.
+        self._one_at_a_time = device == "NPU"
+        if self._one_at_a_time:
+            settings.batch_size, settings.pad_to_max_length = 1, True
+        with _loading(config):
+            self._tokenizer = _tokenizer(config)
+            self._pipeline = genai.TextEmbeddingPipeline(
+                config.path, device, settings, **_properties(config, device)
+            )
+            self.encode(["Warm up."], None)
+
+    def tokenize(self, job: TokenizeJob) -> list[list[int]]:
+        return _tokenize(self._tokenizer, job)
+
+    def encode(self, texts: list[str], query: str | None) -> list[bytes | RequestError]:
+        batches = [[text] for text in texts] if self._one_at_a_time else [texts]
+        rows = [row for batch in batches for row in self._pipeline.embed_documents(batch)]
+        vectors = numpy.array(rows, "<f4")
+        return [v.tobytes() if numpy.isfinite(v).all() else _NOT_FINITE for v in vectors]
+
+
+class RerankPipeline:
+    def __init__(self, config: EncoderConfig) -> None:
+        device = resolve_device(config.device)
+        if device == "NPU":
+            raise LoadError("GenAI cannot rerank on an NPU. Set target_device to CPU or GPU.")
+        # Qwen3 reads the query and document as one text, and is scored at its last position.
+        is_decoder = config.model_type == "qwen3"
+        settings = genai.TextRerankPipeline.Config(
+            top_n=sys.maxsize,
+            max_length=config.max_tokens,
+            padding_side="left" if is_decoder else "right",
+        )
+        # In 16 bits, the scores of all good documents round to 1, and their order is lost.
+        properties = {"INFERENCE_PRECISION_HINT": "f32"} | _properties(config, device)
+        with _loading(config):
+            self._tokenizer = _tokenizer(config, add_second_input=not is_decoder)
+            self._pipeline = genai.TextRerankPipeline(config.path, device, settings, **properties)
+            self._query_marks = self._missing_marks(config)
+            self.encode(["Warm up."], "Ready?")
+
+    def tokenize(self, job: TokenizeJob) -> list[list[int]]:
+        if job.query is None:
+            return _tokenize(self._tokenizer, job)
+        query = self._marked(job.query)
+        if not self._tokenizer.supports_paired_input():
+            return _tokenize(self._tokenizer, TokenizeJob([query + text for text in job.texts]))
+        return [_ids(self._tokenizer.encode([query], [text], **_UNCUT)) for text in job.texts]
+
+    def encode(self, texts: list[str], query: str | None) -> list[float | RequestError]:
+        scores = sorted(self._pipeline.rerank(self._marked(query or ""), texts))
+        return [score if math.isfinite(score) else _NOT_FINITE for _, score in scores]
+
+    def _missing_marks(self, config: EncoderConfig) -> tuple[str, str]:
+        """OVMS exports a tokenizer that leaves out the special tokens around the first text."""
+        marked, bare = (self.tokenize(TokenizeJob(["a"], None, add)) for add in (True, False))
+        return (config.cls_token, config.sep_token) if marked == bare else ("", "")
+
+    def _marked(self, query: str) -> str:
+        opening, closing = self._query_marks
+        return opening + query + closing
+
+
+@contextmanager
+def _loading(config: EncoderConfig) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        cause = str(error).strip().splitlines()[-1]
+        raise LoadError(f"OpenVINO cannot run {config.path} for this task: {cause}") from error
+
+
+def _properties(config: EncoderConfig, device: str) -> dict[str, Any]:
+    try:
+        given = msgspec.json.decode(config.plugin_config.strip() or "{}", type=dict[str, Any])
+    except msgspec.DecodeError as error:
+        raise LoadError(f"plugin_config must be a JSON object: {error}.") from error
+    # Only other devices compile slowly enough to be worth a cache.
+    return given if device == "CPU" else {"CACHE_DIR": str(config.cache_dir)} | given
+
+
+def _tokenizer(config: EncoderConfig, **properties: bool) -> genai.Tokenizer:
+    tokenizer = genai.Tokenizer(config.path, **properties)
+    (ids,) = _tokenize(tokenizer, TokenizeJob(["a " * (config.max_tokens + 1)]))
+    if len(ids) <= config.max_tokens:
+        raise LoadError(
+            f"The tokenizer in {config.path} always cuts text at {len(ids)} tokens, so over-long "
+            "input would go unnoticed. Export the model again with `ovserve export`."
+        )
+    return tokenizer
+
+
+def _tokenize(tokenizer: genai.Tokenizer, job: TokenizeJob) -> list[list[int]]:
+    # One by one, since a batch is padded to its longest text.
+    add = job.add_special_tokens
+    return [_ids(tokenizer.encode([text], add_special_tokens=add, **_UNCUT)) for text in job.texts]
+
+
+def _ids(encoded: genai.TokenizedInputs) -> list[int]:
+    return list(encoded.input_ids.data[0].tolist())

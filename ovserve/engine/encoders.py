@@ -1,0 +1,179 @@
+"""Embeddings and rerank models, each in a supervised worker.
+
+A request goes to its worker one batch at a time, so a short one never waits for all of a long one.
+"""
+
+import asyncio
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, Self
+
+from ovserve.engine.encoder_backend import (
+    EncodeJob,
+    EncoderBackend,
+    EncoderConfig,
+    TokenizeJob,
+    is_one_batch,
+)
+from ovserve.engine.roster import Ticket
+from ovserve.engine.supervisor import Supervisor
+from ovserve.types import Embeddings, Relevance, RequestError
+
+CHARACTERS_PER_TOKEN = 64
+"""No real text has more. It bounds what is tokenized only to be refused or cut."""
+MAX_TOKENIZED_CHARACTERS = 1_000_000
+_CHARACTERS_PER_JOB = 32_768
+_TEXTS_PER_JOB = 128
+
+
+class _Answer(Ticket):
+    """A job with a single result, which any worker can start again."""
+
+    def __init__(self, job: TokenizeJob | EncodeJob) -> None:
+        self.result: asyncio.Future[list[Any]] = asyncio.get_running_loop().create_future()
+        self._job = job
+
+    def remaining_job(self) -> TokenizeJob | EncodeJob:
+        return self._job
+
+    def deliver(self, result: list[Any]) -> bool:
+        if not self.result.done():
+            self.result.set_result(result)
+        return True
+
+    def fail(self, error: RequestError) -> None:
+        if not self.result.done():
+            self.result.set_exception(error)
+
+
+class Encoder(Supervisor):
+    """What embedders and rerankers share."""
+
+    config: EncoderConfig
+
+    @classmethod
+    async def start(cls, config: EncoderConfig, *, max_queue: int, step_timeout: float) -> Self:
+        encoder = cls(
+            partial(cls._load_backend, config), max_queue=max_queue, step_timeout=step_timeout
+        )
+        encoder.config = config
+        return await encoder.open()
+
+    @staticmethod
+    @abstractmethod
+    def _load_backend(config: EncoderConfig) -> EncoderBackend:
+        """Runs in the worker."""
+
+    async def tokenize(self, texts: Sequence[str], *, add_special_tokens: bool) -> list[list[int]]:
+        if sum(map(len, texts)) > MAX_TOKENIZED_CHARACTERS:
+            message = f"`text` has more than {MAX_TOKENIZED_CHARACTERS} characters."
+            raise RequestError(message, param="text", code="limit_exceeded")
+        self._admit(1)
+        rows = []
+        for part in _parts(texts, None):
+            rows += await self._run(TokenizeJob(part, None, add_special_tokens))
+        return rows
+
+    async def _encode(
+        self, texts: Sequence[str], query: str | None, truncate: bool | None, param: str
+    ) -> tuple[list[Any], int]:
+        """A result for each text, and how many tokens the model read."""
+        truncate = self.config.truncate if truncate is None else truncate
+        if query is not None:
+            query = self._within_characters(query, truncate, "query")
+        texts = [
+            self._within_characters(text, truncate, f"{param}[{index}]")
+            for index, text in enumerate(texts)
+        ]
+        self._admit(1)
+        lengths: list[int] = []
+        for part in _parts(texts, query):
+            for ids in await self._run(TokenizeJob(part, query)):
+                if len(ids) > self.config.max_tokens and not truncate:
+                    size = f"{len(ids)} tokens" + (" with the query" if query is not None else "")
+                    raise self._too_long(f"{param}[{len(lengths)}]", size)
+                lengths.append(min(len(ids), self.config.max_tokens))
+
+        results: dict[int, Any] = {}
+        for batch in _batches(lengths):
+            job = EncodeJob([texts[i] for i in batch], query, [lengths[i] for i in batch])
+            results.update(zip(batch, await self._run(job), strict=True))
+        return [results[index] for index in range(len(texts))], sum(lengths)
+
+    def _within_characters(self, text: str, truncate: bool, where: str) -> str:
+        limit = self.config.max_tokens * CHARACTERS_PER_TOKEN
+        if len(text) > limit and not truncate:
+            raise self._too_long(where, f"{len(text)} characters")
+        return text[:limit]
+
+    def _too_long(self, where: str, size: str) -> RequestError:
+        return RequestError(
+            f"This model's maximum context length is {self.config.max_tokens} tokens, but "
+            f"`{where}` has {size}. Shorten it, or send `truncate: true`.",
+            param=where,
+            code="context_length_exceeded",
+        )
+
+    async def _run(self, job: TokenizeJob | EncodeJob) -> list[Any]:
+        answer = _Answer(job)
+        self._enqueue([answer])
+        try:
+            return await answer.result
+        finally:
+            self._cancel(answer)
+
+
+class Embedder(Encoder):
+    async def embed(self, texts: Sequence[str], *, truncate: bool | None = None) -> Embeddings:
+        vectors, tokens = await self._encode(texts, None, truncate, "input")
+        return Embeddings(tuple(vectors), tokens)
+
+    @staticmethod
+    def _load_backend(config: EncoderConfig) -> EncoderBackend:
+        from ovserve.engine.encoder_pipelines import EmbeddingPipeline
+
+        return EncoderBackend(EmbeddingPipeline(config))
+
+
+class Reranker(Encoder):
+    async def rerank(
+        self, query: str, documents: Sequence[str], *, truncate: bool | None = None
+    ) -> Relevance:
+        if len(documents) > (limit := self.config.max_documents):
+            message = f"`documents` has {len(documents)} items; max_allowed_chunks is {limit}."
+            raise RequestError(message, param="documents", code="limit_exceeded")
+        scores, tokens = await self._encode(documents, query, truncate, "documents")
+        return Relevance(tuple(scores), tokens)
+
+    @staticmethod
+    def _load_backend(config: EncoderConfig) -> EncoderBackend:
+        from ovserve.engine.encoder_pipelines import RerankPipeline
+
+        return EncoderBackend(RerankPipeline(config))
+
+
+def _parts(texts: Sequence[str], query: str | None) -> Iterator[list[str]]:
+    """The texts in order, in parts that are quick to tokenize."""
+    part: list[str] = []
+    characters = 0
+    for text in texts:
+        part.append(text)
+        characters += len(text) + len(query or "")
+        if characters >= _CHARACTERS_PER_JOB or len(part) == _TEXTS_PER_JOB:
+            yield part
+            part, characters = [], 0
+    if part:
+        yield part
+
+
+def _batches(lengths: list[int]) -> Iterator[list[int]]:
+    """The texts' indexes, with like lengths together to save padding."""
+    batch: list[int] = []
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
+        if batch and not is_one_batch([lengths[i] for i in (*batch, index)]):
+            yield batch
+            batch = []
+        batch.append(index)
+    if batch:
+        yield batch

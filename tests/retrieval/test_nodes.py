@@ -1,0 +1,124 @@
+"""The nodes of the RAG and router graphs, alone."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ovserve.calculators.retrieval import (
+    AugmentRequestCalculator,
+    CiteSourcesCalculator,
+    Passage,
+    Retrieved,
+)
+from ovserve.calculators.retrieval_files import read_passages, split_text
+from ovserve.calculators.router import RouteCalculator
+from ovserve.graph import run_node
+from ovserve.types import (
+    Call,
+    Constraint,
+    Finish,
+    LoadError,
+    Message,
+    Payload,
+    Request,
+    Text,
+    Tool,
+)
+
+CALL = Call(Payload(operation="chat/completions", model="m", id="1"), {})
+FOUND = Retrieved("Why?", (Passage("a.txt", "{0} one"), Passage("b", "two"), Passage("b", "3")))
+JSON = Constraint("json_schema", {})
+
+
+def chat(*texts, **fields):
+    turns = (Message(("user", "assistant")[i % 2], text) for i, text in enumerate(texts))
+    return Request(call=CALL, messages=tuple(turns), **fields)
+
+
+@given(st.text("ab.。 \n\t", max_size=300), st.integers(1, 60))
+def test_passages_fit_and_lose_nothing(text, limit):
+    passages = list(split_text(text, limit))
+    assert all(0 < len(passage) <= limit for passage in passages)
+    assert "".join("".join(passages).split()) == "".join(text.split())
+
+
+def test_a_cut_falls_between_paragraphs_or_else_sentences():
+    text = "Title\n\nOne two.\n \nThree four five. Six seven eight."
+    assert list(split_text(text, 20)) == [
+        "Title\n\nOne two.",
+        "Three four five.",
+        "Six seven eight.",
+    ]
+
+
+def test_a_folder_as_people_keep_it(tmp_path):
+    files = {
+        "Sub folder/NOTES.TXT": b"\xef\xbb\xbfOne  \r\n\r\n\r\nTwo\r\n",
+        "empty.md": b"",
+        ".git/x.txt": b"hidden",
+        "._fork.txt": b"\0\xff",
+        "photo.jpg": b"\xff\xd8",
+    }
+    for name, data in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(data)
+    assert read_passages(tmp_path, 100) == [("Sub folder/NOTES.TXT", "One\n\nTwo")]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_a_file_in_another_encoding_is_named(tmp_path, encoding):
+    (tmp_path / "old.txt").write_text("café" if encoding == "cp1252" else "tea", encoding)
+    with pytest.raises(LoadError, match=r"old\.txt is not UTF-8"):
+        read_passages(tmp_path, 100)
+
+
+def test_a_folder_without_text_is_refused(tmp_path):
+    with pytest.raises(LoadError, match="holds no text"):
+        read_passages(tmp_path, 100)
+    with pytest.raises(LoadError, match="no folder"):
+        read_passages(tmp_path / "missing", 100)
+
+
+async def test_passages_join_the_last_user_turn_only():
+    request = chat("Hi", "Hello", "Why?")
+    sent = await run_node(AugmentRequestCalculator, {"REQUEST": [request], "RETRIEVED": [FOUND]})
+    *history, last = sent["REQUEST"][0].messages
+    assert tuple(history) == request.messages[:2]
+    assert last.text.endswith("{0} one\n\ntwo\n\n3\n\nQuestion: Why?")
+
+
+@pytest.mark.parametrize("found", [None, Retrieved("Why?", ())])
+async def test_with_nothing_found_the_request_is_untouched(found):
+    inputs = {"REQUEST": [chat("Why?")], "RETRIEVED": [found]}
+    assert await run_node(AugmentRequestCalculator, inputs) == {"REQUEST": [chat("Why?")]}
+
+
+@pytest.mark.parametrize(
+    ("asked", "found", "finish", "added"),
+    [
+        (chat("Why?"), FOUND, Finish("stop", 1), [Text("\n\nSources: a.txt, b", 1)]),
+        (chat("Why?"), FOUND, Finish("tool_calls"), []),
+        (chat("Why?", constraint=JSON), FOUND, Finish("stop"), []),
+        (chat("Why?"), Retrieved("Why?", ()), Finish("stop"), []),
+    ],
+)
+async def test_sources_follow_a_prose_answer(asked, found, finish, added):
+    inputs = {"REQUEST": [asked], "RETRIEVED": [found], "EVENT": [Text("So."), finish]}
+    sent = await run_node(CiteSourcesCalculator, inputs)
+    assert sent["EVENT"] == [Text("So."), *added, finish]
+
+
+@pytest.mark.parametrize(
+    ("asked", "branch"),
+    [
+        (chat("a" * 200), "SMALL"),
+        (chat("a" * 100, "b" * 100, "c"), "LARGE"),
+        (chat("Hi", tools=(Tool("f"),)), "LARGE"),
+        (chat("Hi", constraint=JSON), "LARGE"),
+        (Request(call=CALL, prompts=("Hi",)), "SMALL"),
+        (Request(call=CALL, prompts=((1,) * 100,)), "LARGE"),
+    ],
+)
+async def test_a_request_takes_one_branch(asked, branch):
+    sent = await run_node(RouteCalculator, {"REQUEST": [asked]})
+    assert sent == {"SMALL": [], "LARGE": [], branch: [asked]}
