@@ -26,6 +26,8 @@ class Method(Enum):
 
     def configure(self, job: Job) -> genai.GenerationConfig:
         """Raises `RequestError` for what this method would ignore or get wrong."""
+        if self is Method.EAGLE3 and job.grammar and job.grammar.optional:
+            job = replace(job, grammar=None)
         self.check(job)
         config = generation_config(job)
         if self is Method.PLAIN:
@@ -47,10 +49,11 @@ class Method(Enum):
         return config
 
     def check(self, job: Job) -> None:
-        for name, reason in self._faults(job.sampling):
+        for name, reason in self._faults(job):
             raise RequestError(f"`{name}` {reason}.", param=name)
 
-    def _faults(self, sampling: Sampling) -> Iterator[tuple[str, str]]:
+    def _faults(self, job: Job) -> Iterator[tuple[str, str]]:
+        sampling = job.sampling
         for name in speculation_parameters(sampling):
             if name not in _PARAMETERS[self]:
                 yield name, f"does not apply to this model, which uses {self.value}"
@@ -66,11 +69,26 @@ class Method(Enum):
                 yield "assistant_confidence_threshold", "cannot be set with `num_assistant_tokens`"
             if sampling.temperature > 0:
                 yield "assistant_confidence_threshold", "needs a `temperature` of 0"
-        if sampling.beams > 1:
-            yield "best_of", f"cannot be honoured with {self.value}"
-        # After a rejected draft, GenAI counts the prompt toward the minimum.
-        if sampling.min_tokens and not sampling.ignore_eos:
-            yield "min_tokens", f"cannot be honoured with {self.value}"
+        if self is Method.EAGLE3 and len(job.token_ids) < 2:
+            yield "prompt", "must have at least two tokens with EAGLE3"
+        for name in self._unsupported(job):
+            yield name, f"cannot be honoured with {self.value}"
+
+    def _unsupported(self, job: Job) -> list[str]:
+        sampling = job.sampling
+        used = {
+            "best_of": sampling.beams > 1,
+            # After a rejected draft, GenAI counts the prompt toward the minimum.
+            "min_tokens": sampling.min_tokens > 0 and not sampling.ignore_eos,
+        }
+        if self is Method.EAGLE3:
+            # GenAI applies these to the head's smaller vocabulary too, and crashes.
+            used["frequency_penalty"] = sampling.frequency_penalty != 0
+            used["presence_penalty"] = sampling.presence_penalty != 0
+            used["repetition_penalty"] = sampling.repetition_penalty != 1
+            if job.grammar:
+                used[job.grammar.param] = True
+        return [name for name, is_used in used.items() if is_used]
 
 
 _PARAMETERS = {
