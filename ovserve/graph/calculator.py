@@ -1,7 +1,7 @@
 """The base class of every node."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from inspect import get_annotations
 from pathlib import Path
 from types import SimpleNamespace
@@ -35,6 +35,11 @@ class Calculator:
     """The timestamp of this call's packets."""
     aborted: bool = False
     """True in `close` after an error or cancellation."""
+
+    @classmethod
+    def files(cls, options: Any, directory: Path) -> Iterable[Path]:
+        """What `load` will read. These must exist, and editing one reloads the graph."""
+        return ()
 
     def load(self) -> Any:
         """Runs once per loaded graph. Every run starts from a shallow copy of this instance."""

@@ -32,7 +32,7 @@ class Catalog:
     """Looks beside the graph, then among the built-in nodes, then in entry points."""
 
     def __init__(self, directory: Path, built_in: ModuleType | None) -> None:
-        self.modules = LocalModules(directory)
+        self.modules = LocalModules(directory, "calculators")
         self._found: dict[str, Definition] = {}
         self._folders = [_Folder(directory, self.modules.load)]
         if built_in:

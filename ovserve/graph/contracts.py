@@ -72,7 +72,7 @@ def _links(node: NodeConfig, all_ports: dict[str, Port], field: str) -> tuple[Li
 
     links = []
     wired: dict[Slot, str] = getattr(node.wiring, field)
-    for (tag, index), name in sorted(wired.items()):
+    for (tag, index), name in sorted(wired.items(), key=lambda wire: wire[0][1]):
         attribute = by_tag.get(tag) or by_tag.get(ANY_TAG)
         if attribute is None:
             what = f"{field} {tag}" if tag else f"untagged {field}, so {name!r} needs a tag"

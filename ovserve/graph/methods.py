@@ -1,9 +1,9 @@
 """Gives one shape to the four forms of a calculator's method."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from inspect import isasyncgen, isawaitable, isgenerator
+from inspect import isawaitable, isgenerator
 from typing import Any
 
 from ovserve.graph.ports import Packet
@@ -14,7 +14,7 @@ _END = object()
 
 def packets_of(result: Any) -> Packets:
     """What a method sends, given what calling it returned."""
-    return result if isasyncgen(result) else _packets_of(result)
+    return result if isinstance(result, AsyncGenerator) else _packets_of(result)
 
 
 async def packets_from_thread(method: Callable[[], Any]) -> Packets:
@@ -42,7 +42,7 @@ def check_packet(packet: object) -> Packet:
     return packet
 
 
-async def _packets_of(result: Awaitable[Any] | Any) -> Packets:
+async def _packets_of(result: Any) -> Packets:
     if isawaitable(result):
         result = await result
     if isgenerator(result):

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from importlib.util import module_from_spec
+from importlib.util import find_spec, module_from_spec
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
@@ -19,15 +19,14 @@ _lock = threading.RLock()
 class LocalModules:
     """A folder as a private package, where `import sibling` finds the file in that folder."""
 
-    def __init__(self, directory: Path, provided: Mapping[str, ModuleType] | None = None) -> None:
-        """The folder's files can import each of `provided` by its key."""
-        self.files: list[Path] = []
+    def __init__(self, directory: Path, purpose: str) -> None:
+        self.sources: dict[Path, bytes] = {}
+        """The files that have been run, as they were."""
         self._directory = directory
-        self._provided = provided or {}
         # One name per folder, so that a reload replaces the modules of the load before it.
-        self._package = f"_ovserve_local_{hashlib.sha256(os.fsencode(directory)).hexdigest()[:12]}"
+        digest = hashlib.sha256(os.fsencode(directory)).hexdigest()[:12]
+        self._package = f"_ovserve_{purpose}_{digest}"
         self._builtins = {**vars(builtins), "__import__": self._import}
-        self._modules: dict[str, ModuleType] = {}
 
     def load(self, path: Path) -> ModuleType:
         """Runs a file of the folder, once."""
@@ -36,19 +35,22 @@ class LocalModules:
                 self._take_over()
             name = f"{self._package}.{path.stem.replace('.', '_')}"
             if name not in sys.modules:
-                spec = ModuleSpec(name, _Loader(name, str(path), self), origin=str(path))
+                loader = _Loader(name, str(path), self)
+                spec = ModuleSpec(name, loader, origin=str(path))
                 spec.has_location = True
                 sys.modules[name] = module_from_spec(spec)
                 try:
-                    _Loader(name, str(path), self).exec_module(sys.modules[name])
+                    loader.exec_module(sys.modules[name])
                 except BaseException:
                     del sys.modules[name]
                     raise
             return sys.modules[name]
 
+    def edited(self) -> bool:
+        return any(not p.is_file() or p.read_bytes() != text for p, text in self.sources.items())
+
     def adopt(self, module: ModuleType, path: Path) -> None:
-        self.files.append(path)
-        self._modules[module.__name__] = module
+        self.sources[path] = path.read_bytes()
         vars(module)["__builtins__"] = self._builtins
 
     def _take_over(self) -> None:
@@ -56,7 +58,7 @@ class LocalModules:
             del sys.modules[name]
         package = module_from_spec(ModuleSpec(self._package, None, is_package=True))
         package.__path__ = [str(self._directory)]
-        sys.modules.update({self._package: package, **self._modules})
+        sys.modules[self._package] = package
         importlib.invalidate_caches()
         _finder.owners[self._package] = self
         if _finder not in sys.meta_path:
@@ -71,8 +73,6 @@ class LocalModules:
         level: int = 0,
     ) -> ModuleType:
         top = name.partition(".")[0]
-        if level == 0 and name in self._provided:
-            return self._provided[name]
         if level == 0 and self._holds(top, importer=(globals or {}).get("__name__")):
             module = builtins.__import__(f"{self._package}.{name}", fromlist=fromlist or ())
             return module if fromlist else sys.modules[f"{self._package}.{top}"]
@@ -84,7 +84,10 @@ class LocalModules:
         if (self._directory / f"{name}.py").is_file():
             # A file called openai.py that imports openai means the library.
             return importer != f"{self._package}.{name}"
-        return (self._directory / name / "__init__.py").is_file()
+        if (self._directory / name / "__init__.py").is_file():
+            return True
+        # As in Python itself, a bare folder gives way to anything installed.
+        return (self._directory / name).is_dir() and name not in sys.modules and not find_spec(name)
 
 
 class _Loader(SourceFileLoader):

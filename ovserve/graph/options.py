@@ -13,7 +13,7 @@ from msgspec import Struct, inspect
 
 from ovserve.protos import load_pool
 
-_SCALARS = {
+_SCALARS: dict[Any, Any] = {
     inspect.BoolType: FieldDescriptorProto.TYPE_BOOL,
     inspect.IntType: FieldDescriptorProto.TYPE_INT64,
     inspect.FloatType: FieldDescriptorProto.TYPE_DOUBLE,
@@ -74,13 +74,17 @@ def plain_values(message: Message) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for field, value in message.ListFields():
         if isinstance(value, Mapping):
-            entry = field.message_type.fields_by_name["value"]
-            values[field.name] = {key: _plain(entry, item) for key, item in value.items()}
+            values[field.name] = _plain_map(field, value)
         elif field.is_repeated:
             values[field.name] = [_plain(field, item) for item in value]
         else:
             values[field.name] = _plain(field, value)
     return values
+
+
+def _plain_map(field: Any, entries: Mapping[Any, Any]) -> dict[Any, Any]:
+    value_field = field.message_type.fields_by_name["value"]
+    return {key: _plain(value_field, value) for key, value in entries.items()}
 
 
 def _plain(field: Any, value: Any) -> Any:

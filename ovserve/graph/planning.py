@@ -28,7 +28,7 @@ def plan_text(text: str, directory: Path, source: str, built_in: ModuleType | No
     catalog = Catalog(directory, built_in)
     reader = ConfigReader(catalog)
     plan = plan_graph(reader.read(text, source), directory)
-    return replace(plan, files=(*reader.subgraphs, *catalog.modules.files))
+    return replace(plan, files=(*reader.subgraphs, *catalog.modules.sources, *plan.files))
 
 
 def plan_graph(config: GraphConfig, directory: Path) -> Plan:
@@ -59,7 +59,7 @@ def plan_graph(config: GraphConfig, directory: Path) -> Plan:
     return Plan(
         source=source,
         directory=directory,
-        files=(),
+        files=tuple(dict.fromkeys(f for node in nodes for f in _files(node, directory, source))),
         nodes=tuple(nodes),
         inputs=streams.links(wiring.input_stream),
         outputs=streams.links(wiring.output_stream),
@@ -72,6 +72,20 @@ def plan_graph(config: GraphConfig, directory: Path) -> Plan:
         ),
         report_deadlock=config.report_deadlock,
     )
+
+
+def _files(node: NodePlan, directory: Path, source: str) -> list[Path]:
+    place = Place(source, node.name)
+    try:
+        files = list(node.cls.files(node.options, directory))
+        missing = [file for file in files if not file.exists()]
+    except Exception as error:
+        raise place.error(f"its files cannot be listed: {error!r}. Check its options.") from error
+    if missing:
+        raise place.error(
+            f"{str(missing[0])!r} does not exist. Give its path from the graph's folder."
+        )
+    return files
 
 
 class _Network:

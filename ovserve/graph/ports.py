@@ -117,7 +117,7 @@ ANY_TAG = "*"
 class PortList(Port, Generic[P]):
     """As many ports as the graph wires under one tag, in order of index.
 
-    With the tag `*` it takes every stream that no other port takes, in order of tag.
+    With the tag `*` it takes every stream that no other port takes.
     """
 
     ports: tuple[P, ...] = ()

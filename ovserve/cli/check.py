@@ -1,0 +1,17 @@
+"""Check a graph file without loading a model."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from ovserve.calculators import read_plan
+from ovserve.store.locations import find_graph
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, metavar="FILE", help="a graph, in .pbtxt form")
+
+
+def run(arguments: Namespace) -> None:
+    plan = read_plan(find_graph(arguments.file))
+    count = len(plan.nodes)
+    print(f"{arguments.file}: OK, {count} {'node' if count == 1 else 'nodes'}")
