@@ -57,8 +57,6 @@ class Failure(Struct, frozen=True):
     """A worker's last message."""
 
     reason: str
-    suspects: frozenset[int] = frozenset()
-    """The jobs that could be the cause. Empty if unknown."""
 
 
 def frame(message: Struct) -> bytes:

@@ -61,7 +61,6 @@ class EncoderBackend:
         self._pipeline = pipeline
         self._tokenizing: dict[int, TokenizeJob] = {}
         self._encoding: dict[int, EncodeJob] = {}
-        self._started: set[int] = set()
         self._tokenized_last = False
 
     def submit(self, job_id: int, job: TokenizeJob | EncodeJob) -> None:
@@ -78,30 +77,24 @@ class EncoderBackend:
         # The two kinds take turns, so that neither starves.
         tokenize = bool(self._tokenizing) and not (self._tokenized_last and self._encoding)
         self._tokenized_last = tokenize
-        outcomes = self._tokenize() if tokenize else self._encode()
-        self._started = set()
-        return outcomes
+        return self._tokenize() if tokenize else self._encode()
 
     @property
     def busy(self) -> bool:
         return bool(self._tokenizing or self._encoding)
 
     def started(self) -> set[int]:
-        return self._started
+        return set()  # A job begins and ends within one step.
 
     def stats(self) -> EngineStats:
         return EngineStats()
 
     def _tokenize(self) -> list[tuple[int, Any]]:
-        outcomes = []
-        for job_id in list(islice(self._tokenizing, _TOKENIZE_JOBS_PER_STEP)):
-            self._started = {job_id}
-            outcomes.append((job_id, self._pipeline.tokenize(self._tokenizing.pop(job_id))))
-        return outcomes
+        oldest = list(islice(self._tokenizing, _TOKENIZE_JOBS_PER_STEP))
+        return [(each, self._pipeline.tokenize(self._tokenizing.pop(each))) for each in oldest]
 
     def _encode(self) -> list[tuple[int, Any]]:
         batch = self._take_batch()
-        self._started = set(batch)
         texts = [text for job in batch.values() for text in job.texts]
         results = iter(self._pipeline.encode(texts, next(iter(batch.values())).query))
         outcomes = []

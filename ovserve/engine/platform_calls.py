@@ -59,5 +59,4 @@ else:
         """
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(1, ctypes.c_ulong(signal.SIGKILL))  # PR_SET_PDEATHSIG
-        if os.getppid() != front_pid:
-            sys.exit("The front has already ended.")
+        os.kill(front_pid, 0)  # Raises if the front ended before that call.

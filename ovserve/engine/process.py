@@ -25,7 +25,6 @@ class Death(Struct, frozen=True):
     reason: str
     killed: bool = False
     """From outside: by an operator, or by the system for want of memory."""
-    suspects: frozenset[int] = frozenset()
 
 
 class WorkerProcess(asyncio.SubprocessProtocol):
@@ -108,10 +107,11 @@ class WorkerProcess(asyncio.SubprocessProtocol):
             async with asyncio.timeout(1):
                 await self._drained.wait()
         if self._failure:
-            return Death(self._failure.reason, suspects=self._failure.suspects)
+            return Death(self._failure.reason)
         code = self._transport.get_returncode() or 0
         if was_killed(code):
-            return Death(f"The engine was killed (code {code}), perhaps for want of memory.", True)
+            reason = f"The engine was killed (code {code}), perhaps for want of memory."
+            return Death(reason, killed=True)
         return Death(f"The engine crashed (code {code}).")
 
     def _write(self, message: Struct) -> None:

@@ -1,6 +1,6 @@
 """The jobs that a supervisor answers for, and which of them is to blame when a worker dies.
 
-A death is a strike against every job that could have caused it. Jobs with two strikes return to
+A death is a strike against every job that the worker had. Jobs with two strikes return to
 the next worker one at a time, each on trial until it has given some results. A job fails only
 when the worker dies with no other suspect, so a bystander never does.
 """
@@ -86,14 +86,17 @@ class Roster:
                 self._on_trial = None
         ticket.fruitless_kills = 0
 
-    def recall(self, death: Death, just_cancelled: set[int]) -> None:
-        """Take back a dead worker's jobs, and fail those that cannot go to the next."""
-        suspects = death.suspects or {*self.sent, *just_cancelled}
-        struck = [t for t in self.sent.values() if t.id in suspects and _strike(t, death)]
+    def recall(self, death: Death, *, just_cancelled: bool) -> None:
+        """Take back a dead worker's jobs, and fail those that cannot go to the next.
+
+        `just_cancelled`: the worker may also have held a job that has since left the roster.
+        """
+        alone = len(self.sent) == 1 and not just_cancelled
+        struck = [ticket for ticket in self.sent.values() if _strike(ticket, death)]
         tickets = sorted(self._tickets(), key=self._turn)
         self.sent, self._held, self._on_trial = {}, {t.id: t for t in tickets}, None
 
-        if len(suspects) == 1 and struck and struck[0].strikes >= _STRIKES_TO_FAIL:
+        if alone and struck and struck[0].strikes >= _STRIKES_TO_FAIL:
             message = "This request made the engine fail repeatedly, so it was stopped."
             self._fail(
                 struck[0], RequestError(message, status=Status.INTERNAL, code="engine_failed")

@@ -39,7 +39,7 @@ class Supervisor(Service):
         self._supervising: asyncio.Task[None] | None = None
         self._refusal: str | None = None
         self._started: set[int] = set()
-        self._just_cancelled: set[int] = set()
+        self._just_cancelled = False
         self._stats = EngineStats()
         self._drafted_by_past_workers = 0
         self._restarts = 0
@@ -96,7 +96,7 @@ class Supervisor(Service):
 
     def _cancel(self, ticket: Ticket) -> None:
         if self._roster.remove(ticket) and self._worker:
-            self._just_cancelled.add(ticket.id)
+            self._just_cancelled = True
             self._worker.send(channel.Cancel(ticket.id))
         self._dispatch()
 
@@ -107,7 +107,7 @@ class Supervisor(Service):
 
     def _on_report(self, report: channel.Report) -> None:
         self._started, self._stats = report.started, report.stats
-        self._just_cancelled.clear()
+        self._just_cancelled = False
         if report.outcomes:
             self._fruitless_starts = 0
         for job_id, result in report.outcomes:
@@ -127,8 +127,8 @@ class Supervisor(Service):
             self._restarts += 1
             self._drafted_by_past_workers += self._stats.drafted_tokens
             self._started, self._stats = set(), EngineStats()
-            self._roster.recall(death, self._just_cancelled)
-            self._just_cancelled.clear()
+            self._roster.recall(death, just_cancelled=self._just_cancelled)
+            self._just_cancelled = False
 
             self._worker = worker = await self._restart()
             self._refusal = None

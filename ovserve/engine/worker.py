@@ -64,24 +64,11 @@ def leave() -> NoReturn:
     os._exit(0)
 
 
-def fail(front: Front, error: Exception, suspects: set[int]) -> NoReturn:
-    if isinstance(error, LoadError):
-        reason = str(error)
-    else:
-        logger.error("The engine failed", exc_info=error)
-        reason = f"The engine failed with {type(error).__name__}: {error}"
-    front.send(channel.Failure(reason, frozenset(suspects)))
-    leave()
-
-
 def load_backend(front: Front) -> Backend:
-    try:
-        (order,) = front.receive(wait=True)
-        for name, level in order.log_levels.items():
-            logging.getLogger(name).setLevel(level)
-        backend: Backend = order.load()
-    except Exception as error:
-        fail(front, error, set())
+    (order,) = front.receive(wait=True)
+    for name, level in order.log_levels.items():
+        logging.getLogger(name).setLevel(level)
+    backend: Backend = order.load()
     front.send(channel.Loaded(os.getpid()))
     return backend
 
@@ -90,15 +77,13 @@ def take_commands(front: Front, backend: Backend) -> list[Outcome]:
     """Returns the jobs that the backend refused."""
     refused: list[Outcome] = []
     for command in front.receive(wait=not backend.busy):
+        if isinstance(command, channel.Cancel):
+            backend.cancel(command.job_id)
+            continue
         try:
-            if isinstance(command, channel.Submit):
-                backend.submit(command.job_id, command.job)
-            else:
-                backend.cancel(command.job_id)
+            backend.submit(command.job_id, command.job)
         except RequestError as error:
             refused.append((command.job_id, error))
-        except Exception as error:
-            fail(front, error, {command.job_id})
     return refused
 
 
@@ -107,10 +92,7 @@ def serve(front: Front, backend: Backend) -> NoReturn:
         outcomes = take_commands(front, backend)
         # A step can take seconds, and a refusal need not wait for it.
         if backend.busy and not outcomes:
-            try:
-                outcomes = backend.step()
-            except Exception as error:
-                fail(front, error, backend.started())
+            outcomes = backend.step()
         front.send(channel.Report(outcomes, backend.started(), backend.stats(), backend.busy))
 
 
@@ -120,7 +102,15 @@ def main() -> NoReturn:
     faulthandler.enable()
     logging.getLogger().addHandler(LogForwarder(front))
     logging.captureWarnings(True)
-    serve(front, load_backend(front))
+    try:
+        serve(front, load_backend(front))
+    except LoadError as error:
+        front.send(channel.Failure(str(error)))
+    except Exception as error:
+        logger.exception("The engine failed")
+        front.send(channel.Failure(f"The engine failed with {type(error).__name__}: {error}"))
+    finally:
+        leave()
 
 
 if __name__ == "__main__":

@@ -76,9 +76,9 @@ def run(works, death, kills_at=()):
         if not roster:
             return deaths
         if step in kills_at:
-            roster.recall(KILL, set())
+            roster.recall(KILL, just_cancelled=False)
         elif any(work.age == work.fuse for work in roster.sent.values()):
-            roster.recall(death, set())
+            roster.recall(death, just_cancelled=False)
             deaths += 1
         else:
             for job_id in list(roster.sent):
@@ -113,7 +113,7 @@ def test_a_job_that_runs_the_worker_out_of_memory_fails_alone():
 def test_a_job_is_not_blamed_for_one_that_was_cancelled_mid_step():
     roster, bystander = Roster(), Work(50)
     roster.add(bystander)
-    for hung in range(1, 6):
+    for _ in range(5):
         list(roster.release())
-        roster.recall(CRASH, just_cancelled={hung})
+        roster.recall(CRASH, just_cancelled=True)
     assert bystander.error is None
