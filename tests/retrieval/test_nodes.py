@@ -122,3 +122,13 @@ async def test_sources_follow_a_prose_answer(asked, found, finish, added):
 async def test_a_request_takes_one_branch(asked, branch):
     sent = await run_node(RouteCalculator, {"REQUEST": [asked]})
     assert sent == {"SMALL": [], "LARGE": [], branch: [asked]}
+
+
+async def test_the_manuals_retrieval_node_works(pytestconfig):
+    manual = (pytestconfig.rootpath / "docs/retrieval.md").read_text(encoding="utf-8")
+    example = {}
+    exec(manual.split("```python")[1].split("```")[0], example)
+    sent = await run_node(example["SearchCalculator"], {"REQUEST": [chat("When?")]})
+    assert [(r.question, r.passages[0].source) for r in sent["RETRIEVED"]] == [
+        ("When?", "handbook")
+    ]
