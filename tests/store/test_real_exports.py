@@ -18,12 +18,11 @@ pytestmark = [pytest.mark.large, pytest.mark.timeout(3600)]
 TINY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-@pytest.mark.parametrize(("device", "symmetric"), [("CPU", False), ("NPU", True)])
-def test_an_int4_recipe_gives_a_model_that_generates(tmp_path, device, symmetric):
+@pytest.mark.parametrize(("device", "mode"), [("CPU", "int4_asym"), ("NPU", "int4_sym")])
+def test_an_int4_recipe_gives_a_model_that_generates(tmp_path, device, mode):
     flags = ["--out", str(tmp_path / "m"), "--weight-format", "int4", "--target_device", device]
     assert main(["export", TINY, *flags]) == 0
-    written = json.loads((tmp_path / "m/openvino_config.json").read_bytes())
-    assert f'"sym": {json.dumps(symmetric)}' in json.dumps(written)
+    assert f'<mode value="{mode}"' in (tmp_path / "m/openvino_model.xml").read_text()
     assert (tmp_path / "m/openvino_model.bin").stat().st_size < 110e6
     assert genai.LLMPipeline(tmp_path / "m", "CPU").generate("Hello", max_new_tokens=4).strip()
 
