@@ -1,21 +1,21 @@
-"""Drive one continuous batching pipeline."""
+"""Drive one continuous batching pipeline by the scheduling policy."""
 
 import itertools
+import time
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import openvino as ov
 import openvino_genai as genai
+from openvino_genai.py_openvino_genai import GenerationHandle
 
+from ovserve.engine.admission import Limits, Phase
 from ovserve.engine.backend import Outcome
 from ovserve.engine.interface import EngineStats
-from ovserve.types import Job, RequestError, Status, TokenBatch
-
-_FINISH: dict[Any, Any] = {
-    genai.GenerationFinishReason.STOP: "stop",
-    genai.GenerationFinishReason.LENGTH: "length",
-}
+from ovserve.engine.preflight import Preflight
+from ovserve.engine.scheduled_job import ScheduledJob
+from ovserve.engine.scheduling import Scheduler
+from ovserve.types import Job, RequestError, Status
 
 
 class ContinuousBackend:
@@ -23,46 +23,173 @@ class ContinuousBackend:
         self,
         pipeline: genai.ContinuousBatchingPipeline,
         configure: Callable[[Job], genai.GenerationConfig],
+        limits: Limits,
+        preflight: Preflight,
+        *,
+        longest_prompt: int | None = None,
     ) -> None:
+        """`longest_prompt` is set if the pipeline takes a prompt only in one step."""
         self.pipeline = pipeline
+        self.limits = limits
         self._configure = configure
+        self._preflight = preflight
+        self._longest_prompt = longest_prompt
+        self._scheduler = Scheduler(limits)
         self._request_ids = itertools.count()
-        self._jobs: dict[int, tuple[Job, genai.GenerationHandle]] = {}
+        self._arrivals: dict[int, float] = {}
+        """Of the jobs that are still in preflight."""
+        self._jobs: dict[int, ScheduledJob] = {}
+        self._handles: dict[ScheduledJob, GenerationHandle] = {}
 
     def submit(self, job_id: int, job: Job) -> None:
-        prompt = ov.Tensor(np.array([job.token_ids], dtype=np.int64))
-        handle = self.pipeline.add_request(next(self._request_ids), prompt, self._configure(job))
-        self._jobs[job_id] = job, handle
+        self._configure(job)
+        self._require_room(job)
+        if self._preflight.begin(job_id, job):
+            self._arrivals[job_id] = time.monotonic()
+        else:
+            self._schedule(job_id, job, time.monotonic())
 
     def cancel(self, job_id: int) -> None:
-        if entry := self._jobs.pop(job_id, None):
-            entry[1].cancel()
+        self._preflight.cancel(job_id)
+        self._arrivals.pop(job_id, None)
+        if task := self._jobs.pop(job_id, None):
+            task.abandoned = True
+            if self._scheduler.can_cancel(task):
+                self._withdraw(task)
 
     def step(self) -> list[Outcome]:
-        self.pipeline.step()
-        outcomes: list[Outcome] = []
-        for job_id, (job, handle) in list(self._jobs.items()):
-            status = handle.get_status()
-            if status == genai.GenerationStatus.IGNORED:
-                error = RequestError("The KV cache is full.", status=Status.UNAVAILABLE)
-                outcomes.append((job_id, error))
-            elif handle.can_read():
-                best = sorted(handle.read().values(), key=lambda output: -output.score)
-                for choice, output in enumerate(best[: job.sequences], job.choice):
-                    tokens = tuple(output.generated_ids[: job.sampling.max_tokens])
-                    logprobs = tuple(output.generated_log_probs) if job.sampling.logprobs else ()
-                    finish = _FINISH.get(output.finish_reason)
-                    outcomes.append((job_id, TokenBatch(choice, tokens, finish, logprobs)))
-            if status != genai.GenerationStatus.RUNNING:
-                del self._jobs[job_id]
+        outcomes = self._take_preflighted() if self._arrivals else []
+        paused = self._make_room(outcomes)
+        for task in self._scheduler.plan():
+            assert isinstance(task, ScheduledJob)
+            self._feed(task)
+        if self.pipeline.has_non_finished_requests():
+            self.pipeline.step()
+        self._scheduler.stepped()
+        for task, handle in list(self._handles.items()):
+            outcomes += self._read(task, handle)
+        for task in paused:
+            self._scheduler.add(task)
         return outcomes
 
     @property
     def busy(self) -> bool:
-        return bool(self.pipeline.has_non_finished_requests())
+        return bool(self._jobs or self._arrivals or self.pipeline.has_non_finished_requests())
 
     def started(self) -> set[int]:
-        return set(self._jobs)
+        fed = {job_id for job_id, task in self._jobs.items() if task.prefilled}
+        return fed | self._preflight.started()
 
     def stats(self) -> EngineStats:
-        return EngineStats(running=len(self._jobs))
+        running = sum(task.phase is not Phase.WAITING for task in self._jobs.values())
+        return EngineStats(
+            running=running,
+            waiting=len(self._jobs) + len(self._arrivals) - running,
+            cache_usage=self._scheduler.admission.usage,
+        )
+
+    def close(self) -> None:
+        self._preflight.close()
+
+    def _require_room(self, job: Job) -> None:
+        length, beams = len(job.token_ids), job.sampling.beams
+        if beams > self.limits.batch_tokens:
+            message = f"`best_of` must be at most {self.limits.batch_tokens}."
+            raise RequestError(message, param="best_of")
+        if length >= (room := self._scheduler.admission.longest(beams)):
+            limit = f"the KV cache holds {max(room, 0)}"
+        elif self._longest_prompt and length > self._longest_prompt:
+            limit = f"without dynamic_split_fuse the engine takes {self._longest_prompt}"
+        else:
+            return
+        message = f"The prompt has {length} tokens, and {limit}."
+        raise RequestError(message, code="context_length_exceeded")
+
+    def _schedule(self, job_id: int, job: Job, arrived: float) -> ScheduledJob:
+        # After a pause the whole context comes back as a prompt.
+        may_pause = not (self._longest_prompt or self.limits.eviction_window)
+        task = ScheduledJob(job_id, job, arrived, self.limits.block_size, may_pause=may_pause)
+        self._jobs[job_id] = task
+        self._scheduler.add(task)
+        return task
+
+    def _take_preflighted(self) -> list[Outcome]:
+        outcomes: list[Outcome] = []
+        for job_id, result in self._preflight.finished(wait=not self._jobs):
+            arrived = self._arrivals.pop(job_id)
+            if isinstance(result, RequestError):
+                outcomes.append((job_id, result))
+                continue
+            job, prompt_logprobs = result
+            task = self._schedule(job_id, job, arrived)
+            task.prompt_logprobs = prompt_logprobs
+            if job.sampling.prompt_logprobs and not job.sampling.max_tokens:
+                task.prefilled = task.prompt_length
+                outcomes += task.report_nothing()
+                self.cancel(job_id)
+        return outcomes
+
+    def _make_room(self, outcomes: list[Outcome]) -> list[ScheduledJob]:
+        """Returns the jobs that were paused, and adds the errors of those that could not be."""
+        admission = self._scheduler.admission
+        paused = []
+        while task := admission.crowded_out():
+            assert isinstance(task, ScheduledJob)
+            can_go_on = task.pausable or task.phase is Phase.WAITING
+            self._withdraw(task)
+            if can_go_on and len(task.tokens) < admission.longest(task.width):
+                paused.append(task)
+            else:
+                outcomes.append(self._out_of_cache(task))
+        return paused
+
+    def _feed(self, task: ScheduledJob) -> None:
+        job = task.next_piece()
+        prompt = ov.Tensor(np.array([job.token_ids], dtype=np.int64))
+        request_id = next(self._request_ids)
+        self._handles[task] = self.pipeline.add_request(request_id, prompt, self._configure(job))
+
+    def _read(self, task: ScheduledJob, handle: GenerationHandle) -> list[Outcome]:
+        status = handle.get_status()
+        if status == genai.GenerationStatus.IGNORED:
+            self._retire(task)
+            return [] if task.abandoned else [self._out_of_cache(task)]
+
+        outputs = []
+        while handle.can_read():
+            outputs += handle.read().values()
+        finished = status == genai.GenerationStatus.FINISHED
+        if task.phase is Phase.PREFILL and (outputs or finished):
+            self._scheduler.prefilled(task)
+        if task.phase is Phase.PREFILL:
+            return []
+        if task.phase is Phase.WAITING:  # That was only a prefix.
+            del self._handles[task]
+        if task.abandoned:
+            self._withdraw(task)
+            return []
+        if task.phase is Phase.WAITING:
+            return []
+
+        outcomes = task.report(outputs, finished=finished)
+        if finished:
+            self._retire(task)
+            del self._jobs[task.job_id]
+        return outcomes
+
+    def _retire(self, task: ScheduledJob) -> None:
+        del self._handles[task]
+        self._scheduler.remove(task, finished=True)
+
+    def _withdraw(self, task: ScheduledJob) -> None:
+        if handle := self._handles.pop(task, None):
+            handle.cancel()
+        self._scheduler.remove(task, finished=False)
+
+    def _out_of_cache(self, task: ScheduledJob) -> Outcome:
+        del self._jobs[task.job_id]
+        message = (
+            "The KV cache ran out before the answer was finished. Ask for fewer tokens, "
+            "try again later, or raise the model's cache_size."
+        )
+        return task.job_id, RequestError(message, status=Status.UNAVAILABLE, code="kv_cache_full")

@@ -1,10 +1,13 @@
 """A job's sampling, as GenAI spells it."""
 
+import logging
 import secrets
 
 from openvino_genai import GenerationConfig, StructuredOutputConfig
 
 from ovserve.types import Job, RequestError
+
+logger = logging.getLogger(__name__)
 
 # GenAI adds the model's EOS token to a request that names none, and its beam search does not
 # read `ignore_eos`. An id that no vocabulary has answers both.
@@ -31,13 +34,17 @@ def generation_config(job: Job) -> GenerationConfig:
     else:
         _choose_tokens(config, job)
 
-    if job.grammar:
-        if conflict := _grammar_conflict(job):
-            message = f"`{job.grammar.param}` cannot be combined with `{conflict}`."
-            raise RequestError(message, param=job.grammar.param)
-        config.structured_output_config = StructuredOutputConfig(
-            structural_tags_config=job.grammar.structural_tag
-        )
+    if grammar := job.grammar:
+        conflict = _grammar_conflict(job)
+        if not conflict:
+            config.structured_output_config = StructuredOutputConfig(
+                structural_tags_config=grammar.structural_tag
+            )
+        elif grammar.optional:
+            logger.info("Answering unguided, as the request sets `%s`", conflict)
+        else:
+            message = f"`{grammar.param}` cannot be combined with `{conflict}`."
+            raise RequestError(message, param=grammar.param)
     return config
 
 

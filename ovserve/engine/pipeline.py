@@ -1,18 +1,32 @@
 """Build GenAI's continuous batching pipeline from a model's options."""
 
 import json
+import logging
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import openvino_genai as genai
+from msgspec.structs import replace
 
+from ovserve.engine import kv_budget
+from ovserve.engine.admission import Limits
 from ovserve.engine.backend import EngineConfig
 from ovserve.engine.continuous import ContinuousBackend
 from ovserve.engine.generation_config import generation_config
-from ovserve.types import Job, LlmOptions, LoadError, Sampling
+from ovserve.engine.grammar_probe import GrammarProbe
+from ovserve.engine.preflight import Preflight
+from ovserve.engine.scoring import PromptScorer
+from ovserve.engine.tuning_profile import Tuning, processor_defaults, saved_tuning
+from ovserve.types import Job, LlmOptions, LoadError, RequestError, Sampling
 from ovserve.types.options import CacheEviction, SparseAttention
 
+logger = logging.getLogger(__name__)
+
 DEFAULT_BATCH_TOKENS = 256
+# Each scored token has a whole row of logits, and each step of them holds up the streams.
+_SCORING_BATCH_TOKENS = 64
+_WARM_UP = Job(token_ids=(0,) * 24, sampling=Sampling(max_tokens=3, temperature=0))
 
 
 def load_continuous(
@@ -22,24 +36,64 @@ def load_continuous(
     configure: Callable[[Job], genai.GenerationConfig] = generation_config,
     memory_share: float = 1.0,
 ) -> ContinuousBackend:
+    """Warmed up. `memory_share` is this pipeline's part of the model's KV budget."""
+    config = replace(config, options=_settled_options(config))
+    options, model = config.options, config.model
+    plugin = plugin_properties(config)
+    available = kv_budget.available_memory(options.device)
+    limits = _limits(config, kv_budget.cache_blocks(config, plugin, available, memory_share))
+    logger.info("The KV cache holds %d tokens", limits.blocks * limits.block_size)
+
+    pipeline = load_pipeline(config, {**plugin, **properties}, limits.blocks)
+    probe = GrammarProbe(model.path, model.vocab_size, pipeline.get_tokenizer())
+    scorer = PromptScorer(partial(_load_for_scoring, config, plugin))
+    backend = ContinuousBackend(
+        pipeline,
+        configure,
+        limits,
+        Preflight(model.vocab_size, probe, scorer),
+        longest_prompt=None if options.dynamic_split_fuse else limits.batch_tokens,
+    )
     try:
-        pipeline = genai.ContinuousBatchingPipeline(
-            config.model.path,
-            scheduler_config(config.options),
-            config.options.device,
-            {**plugin_properties(config), **properties},
-        )
-    except RuntimeError as error:
-        raise LoadError(f"OpenVINO cannot load {config.model.path}: {error}") from error
-    backend = ContinuousBackend(pipeline, configure)
-    backend.submit(0, Job(token_ids=(0,) * 8, sampling=Sampling(max_tokens=2)))
-    while backend.busy:
-        backend.step()
+        backend.submit(0, _WARM_UP)
+        while backend.busy:
+            backend.step()
+    except (RuntimeError, RequestError) as error:
+        raise LoadError(f"{model.path} loads but cannot generate: {error}") from error
     return backend
 
 
+def load_pipeline(
+    config: EngineConfig, properties: Mapping[str, Any], blocks: int = 0
+) -> genai.ContinuousBatchingPipeline:
+    try:
+        scheduler = scheduler_config(config.options, blocks=blocks)
+        return genai.ContinuousBatchingPipeline(
+            config.model.path, scheduler, config.options.device, dict(properties)
+        )
+    except (RuntimeError, TypeError) as error:
+        raise LoadError(f"OpenVINO cannot load {config.model.path}: {error}") from error
+
+
 def plugin_properties(config: EngineConfig) -> dict[str, Any]:
-    return dict(json.loads(config.options.plugin_config or "{}"))
+    """The processor's defaults, then the tuning profile, then `plugin_config`."""
+    device = config.options.device
+    properties: dict[str, Any] = processor_defaults(device)
+    # A CPU compiles as fast as it reads its cache, which is a second copy of the weights.
+    if device != "CPU":
+        properties["CACHE_DIR"] = str(config.cache_dir)
+    properties |= (saved_tuning(config) or Tuning()).properties
+    return properties | given_properties(config.options)
+
+
+def given_properties(options: LlmOptions) -> dict[str, Any]:
+    try:
+        properties = json.loads(options.plugin_config.strip() or "{}")
+    except ValueError as error:
+        raise LoadError(f"plugin_config is not valid JSON: {error}.") from error
+    if not isinstance(properties, dict):
+        raise LoadError('plugin_config must be a JSON object, such as {"NUM_STREAMS": 1}.')
+    return properties
 
 
 def scheduler_config(options: LlmOptions, *, blocks: int = 0) -> genai.SchedulerConfig:
@@ -60,6 +114,62 @@ def scheduler_config(options: LlmOptions, *, blocks: int = 0) -> genai.Scheduler
         config.use_sparse_attention = True
         config.sparse_attention_config = _sparse_attention(options.sparse_attention_config)
     return config
+
+
+def _settled_options(config: EngineConfig) -> LlmOptions:
+    options = config.options
+    batch_tokens = options.max_num_batched_tokens
+    if options.max_num_seqs < 1 or (batch_tokens is not None and batch_tokens < 1):
+        raise LoadError("max_num_seqs and max_num_batched_tokens must be at least 1.")
+    if options.cache_size < 0:
+        raise LoadError("cache_size must be a number of GB, or 0 to choose one.")
+    if tuning := saved_tuning(config):
+        logger.info("Using the tuning profile: %s", tuning)
+        if options.dynamic_split_fuse:  # Without it, the size of a batch limits the prompt.
+            batch_tokens = batch_tokens or tuning.batch_tokens
+    if options.cache_eviction_config and options.enable_prefix_caching:
+        logger.warning("Prefix caching is off, since eviction would alter the blocks it shares")
+        options = replace(options, enable_prefix_caching=False)
+    return replace(options, max_num_batched_tokens=batch_tokens)
+
+
+def _limits(config: EngineConfig, blocks: int) -> Limits:
+    options = config.options
+    # Sparse attention treats the end of a prompt specially, and recurrent layers are restored
+    # only from checkpoints. With either, a prompt in pieces is not the prompt whole.
+    layers = str(config.model.config.get("layer_types"))
+    is_recurrent = any(kind in layers for kind in ("linear", "mamba", "conv"))
+    takes_pieces = not (is_recurrent or options.sparse_attention_config)
+    eviction = options.cache_eviction_config
+    crush = eviction and eviction.kv_crush_config
+    block_size = kv_budget.block_size(config)
+    return Limits(
+        blocks=blocks,
+        block_size=block_size,
+        batch_tokens=options.max_num_batched_tokens or DEFAULT_BATCH_TOKENS,
+        max_sequences=options.max_num_seqs,
+        prefix_caching=options.enable_prefix_caching,
+        splits_prompts=(
+            options.enable_prefix_caching and options.dynamic_split_fuse and takes_pieces
+        ),
+        scheduling=options.enable_scheduling,
+        eviction_window=(
+            eviction.max_cache_size + (crush.budget * block_size if crush else 0)
+            if eviction
+            else None
+        ),
+    )
+
+
+def _load_for_scoring(
+    config: EngineConfig, properties: Mapping[str, Any]
+) -> genai.ContinuousBatchingPipeline:
+    device = config.options.device
+    if kv_budget.loaded_bytes(config.model) > kv_budget.available_memory(device):
+        raise LoadError("there is no memory for the second copy of the model that it needs")
+    logger.info("Loading a second pipeline, for the log-probabilities of prompts")
+    options = LlmOptions(device=device, max_num_batched_tokens=_SCORING_BATCH_TOKENS)
+    return load_pipeline(replace(config, options=options), properties)
 
 
 def _eviction(options: CacheEviction) -> genai.CacheEvictionConfig:

@@ -1,0 +1,141 @@
+"""Find the fastest settings for a model on this machine, and save them for later starts."""
+
+import json
+import math
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+import openvino as ov
+from msgspec.structs import replace
+from platformdirs import user_cache_path
+from rich.console import Console
+from rich.progress import track
+from rich.table import Column, Table
+from rich.text import Text
+
+from ovserve.calculators import read_plan
+from ovserve.engine.backend import EngineConfig
+from ovserve.engine.devices import resolve_device
+from ovserve.engine.drafts import choose_method
+from ovserve.engine.pipeline import given_properties
+from ovserve.engine.tuning import (
+    BATCH_TOKENS,
+    Attempt,
+    Choices,
+    TrialFailed,
+    choices_for,
+    exact_settings,
+    search,
+)
+from ovserve.engine.tuning_profile import processor_defaults, save_tuning, usable_threads
+from ovserve.engine.tuning_trial import Workload, measure
+from ovserve.store.locations import absolute, find_graph
+from ovserve.store.model_info import read_model_info
+from ovserve.store.resolving import resolve_options
+from ovserve.types import LlmOptions, LoadError, Settings
+
+WORKLOAD = Workload()
+
+
+def configure(parser: ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--config", metavar="GRAPH", help="tune each language model of a graph")
+    source.add_argument("--model_path", metavar="DIR", help="tune a model's folder or GGUF file")
+    parser.add_argument("--target_device", default="", help="in place of the graph's or default")
+    parser.add_argument("--cache_dir", type=Path, metavar="DIR", help="as given to the server")
+
+
+def run(arguments: Namespace) -> None:
+    console = Console(highlight=False, markup=False)
+    for config in _models(arguments):
+        name, device = config.model.path.name, config.options.device
+        console.print(f"Tuning {name} on {device}. Keep the machine otherwise idle.")
+        choices = _choices(config)
+        found = search(exact_settings(device), choices, partial(measure, config, WORKLOAD))
+        total = 2 + sum(len(values) for values in choices.values())
+        try:
+            attempts = list(track(found, "Measuring", total, console=console, transient=True))
+        except TrialFailed as error:
+            raise LoadError(f"{name} cannot run on {device}: {error}") from error
+        console.print(_table(attempts))
+
+        best = attempts[-1].best
+        try:
+            path = save_tuning(config, best)
+        except OSError as error:
+            raise LoadError(f"Cannot save the profile: {error}. Choose a --cache_dir.") from error
+        settings = best.properties | (
+            {BATCH_TOKENS: best.batch_tokens} if best.batch_tokens else {}
+        )
+        console.print(f"Best: {json.dumps(settings) if settings else 'the defaults'}")
+        console.print(f"Saved to {path}, for later starts to use.", soft_wrap=True)
+
+
+def _models(arguments: Namespace) -> Iterator[EngineConfig]:
+    if arguments.config:
+        graph = find_graph(arguments.config).absolute()
+        nodes = read_plan(graph).nodes
+        directory, listed = graph.parent, [node.options for node in nodes]
+    else:
+        directory, listed = (
+            Path.cwd(),
+            [LlmOptions(models_path=str(absolute(arguments.model_path)))],
+        )
+    models = [options for options in listed if isinstance(options, LlmOptions)]
+    if not models:
+        raise LoadError(f"{arguments.config} has no language model to tune.")
+
+    for options in models:
+        device = resolve_device(arguments.target_device or options.device)
+        if device.startswith("NPU"):
+            raise LoadError("An NPU has no settings to tune. Choose another --target_device.")
+        options = resolve_options(replace(options, device=device), directory, Settings())
+        config = EngineConfig(
+            options=LlmOptions(
+                device=device,
+                plugin_config=options.plugin_config,
+                max_num_batched_tokens=options.max_num_batched_tokens,
+            ),
+            model=read_model_info(Path(options.models_path)),
+            cache_dir=absolute(arguments.cache_dir or user_cache_path("ovserve") / "compiled"),
+        )
+        yield choose_method(config)[1]  # which takes `prompt_lookup` out of the properties
+
+
+def _choices(config: EngineConfig) -> Choices:
+    """Less what the graph has fixed, and what the defaults have tried."""
+    device = config.options.device
+    capabilities = (
+        ov.Core().get_property(device, "OPTIMIZATION_CAPABILITIES") if device == "CPU" else ()
+    )
+    fixed = set(given_properties(config.options))
+    if config.options.max_num_batched_tokens:
+        fixed.add(BATCH_TOKENS)
+    defaults = processor_defaults(device)
+    return {
+        name: [value for value in values if value != defaults.get(name)]
+        for name, values in choices_for(device, capabilities, usable_threads()).items()
+        if name not in fixed
+    }
+
+
+def _table(attempts: Sequence[Attempt]) -> Table:
+    figures = ("Prefill", "1 stream", f"{WORKLOAD.streams} streams", "Perplexity")
+    table = Table(
+        Column("Settings", overflow="fold"),
+        *(Column(name, justify="right") for name in figures),
+        "Result",
+        box=None,
+        pad_edge=False,
+        caption="Tokens a second. Each row changes the last one kept.",
+    )
+    for attempt in attempts:
+        cells = ["-"] * len(figures)
+        if result := attempt.measurement:
+            speeds = result.prefill, result.one_stream, result.many_streams
+            perplexity = math.exp(min(-result.log_likelihood, 20))
+            cells = [*(f"{speed:.1f}" for speed in speeds), f"{perplexity:.2f}"]
+        table.add_row(attempt.label, *cells, Text(attempt.verdict))
+    return table

@@ -1,0 +1,147 @@
+"""Which tasks may use the KV cache, so that the pipeline never runs out of it."""
+
+import bisect
+import itertools
+from collections import Counter, deque
+from enum import Enum, auto
+
+from msgspec import Struct
+
+from ovserve.engine.prefix_cache import Block, Tokens
+
+# Few answers reach `max_tokens`, so a task is admitted with room for only this much more.
+_HEADROOM = 256
+_HEADROOM_IF_UNPAUSABLE = 1024
+# For the next step's tokens and drafts, and for the copy of a shared block.
+_SPARE_BLOCKS = 2
+
+
+class Limits(Struct, frozen=True, kw_only=True):
+    """What the policy must know of a pipeline."""
+
+    blocks: int
+    block_size: int
+    batch_tokens: int
+    max_sequences: int
+    prefix_caching: bool
+    splits_prompts: bool
+    """Whether a prompt may be fed as growing prefixes."""
+    scheduling: bool = True
+    eviction_window: int | None = None
+    """The tokens that cache eviction leaves a sequence."""
+
+
+class Phase(Enum):
+    WAITING = auto()
+    PREFILL = auto()
+    """The pipeline has its prompt, or a prefix of it."""
+    DECODE = auto()
+
+
+class Task:
+    """A job as the policy sees it. Beams count as one sequence that grows by `width` a step."""
+
+    _arrivals = itertools.count()
+
+    def __init__(
+        self, tokens: Tokens, max_tokens: int, *, width: int = 1, pausable: bool = True
+    ) -> None:
+        self.arrival = next(self._arrivals)
+        self.tokens = tokens
+        self.prompt_length = len(tokens)
+        self.max_length = len(tokens) + max_tokens * width
+        self.width = width
+        self.pausable = pausable
+        """Whether it can go on from its tokens alone, once it has generated some."""
+        self.phase = Phase.WAITING
+        self.table: list[Block] = []
+        self.computed = self.end = 0
+        """The progress and length of the prefix that the pipeline has."""
+        self.prefilled = 0
+        """Tokens computed on its behalf, rather than found in the cache."""
+        self.long = False
+        self.passed_over = 0
+
+    @property
+    def cached_tokens(self) -> int:
+        return max(self.prompt_length - self.prefilled, 0)
+
+
+class Admission:
+    """Admits in order of arrival. Blocks that prompts have in common are counted once."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self.queue: deque[Task] = deque()
+        self.admitted: dict[Task, list[int]] = {}
+        """Each with the keys of the blocks that it may share."""
+        self._shared: Counter[int] = Counter()
+        self._leaving = 0
+
+    def longest(self, width: int = 1) -> int:
+        """The most tokens that a task can have, even alone."""
+        return (self._limits.blocks - _SPARE_BLOCKS - (width - 1)) * self._limits.block_size
+
+    def add(self, task: Task) -> None:
+        bisect.insort(self.queue, task, key=lambda task: task.arrival)
+
+    def remove(self, task: Task, *, lingers: bool) -> None:
+        """A cancelled request `lingers`: the pipeline frees its blocks only after the next step."""
+        if task not in self.admitted:
+            self.queue.remove(task)
+            return
+        if lingers:
+            self._leaving += self._blocks(task)
+        for key in self.admitted.pop(task):
+            self._shared[key] -= 1
+            if not self._shared[key]:
+                del self._shared[key]
+
+    def stepped(self) -> None:
+        self._leaving = 0
+
+    def admit(self) -> None:
+        if not self.queue:
+            return
+        limits = self._limits
+        seats = min(limits.max_sequences, limits.batch_tokens)
+        seats -= sum(task.width for task in self.admitted)
+        reserved = self._leaving + self._claimed(headroom=True)
+        while self.queue:
+            task = self.queue[0]
+            # Without scheduling, two requests may each compute their own copy of a prefix.
+            keys = task.tokens.block_keys[:] if limits.splits_prompts and limits.scheduling else []
+            needed = self._blocks(task, headroom=True) - sum(key in self._shared for key in keys)
+            if reserved and (reserved + needed > limits.blocks or task.width > seats):
+                return
+            self.admitted[self.queue.popleft()] = keys
+            self._shared.update(keys)
+            reserved += needed
+            seats -= task.width
+
+    def crowded_out(self) -> Task | None:
+        """If the cache is about to overflow, the task that loses least by leaving it."""
+        if self._claimed() <= self._limits.blocks:
+            return None
+        return max(
+            (task for task in self.admitted if task.phase is not Phase.PREFILL),
+            key=lambda task: (task.pausable or task.phase is Phase.WAITING, task.arrival),
+            default=None,
+        )
+
+    @property
+    def usage(self) -> float:
+        return min(self._claimed() / self._limits.blocks, 1.0)
+
+    def _claimed(self, *, headroom: bool = False) -> int:
+        own = sum(self._blocks(task, headroom) - len(keys) for task, keys in self.admitted.items())
+        return own + len(self._shared)
+
+    def _blocks(self, task: Task, headroom: bool = False) -> int:
+        length = len(task.tokens.ids)
+        if headroom:
+            ahead = _HEADROOM if task.pausable else _HEADROOM_IF_UNPAUSABLE
+            length = min(length + ahead * task.width, task.max_length)
+        if window := self._limits.eviction_window:
+            length = min(length, max(task.prompt_length, window + self._limits.block_size))
+        return -(-length // self._limits.block_size) + _SPARE_BLOCKS + task.width - 1

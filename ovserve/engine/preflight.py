@@ -1,0 +1,105 @@
+"""What must happen to a job before the pipeline may see it, without holding up other jobs."""
+
+import logging
+import threading
+from concurrent import futures
+from concurrent.futures import Future
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ovserve.engine.grammar_probe import GrammarProbe
+from ovserve.engine.scoring import PromptScorer
+from ovserve.types import Job, RequestError
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.02
+
+Cleared = tuple[Job, tuple[float, ...]]
+"""A job that is fit to run, with its prompt's log-probabilities if it asked for them."""
+
+
+class _Pending(Struct):
+    job: Job
+    cancelled: threading.Event
+    fault: Future[str | None] | None = None
+    scores: Future[tuple[float, ...]] | None = None
+
+    def unfinished(self) -> list[Future[object]]:
+        return [work for work in (self.fault, self.scores) if work and not work.done()]  # type: ignore[misc]
+
+
+class Preflight:
+    def __init__(self, vocab_size: int, probe: GrammarProbe, scorer: PromptScorer) -> None:
+        self._vocab_size = vocab_size
+        self._probe = probe
+        self._scorer = scorer
+        self._pending: dict[int, _Pending] = {}
+
+    def begin(self, job_id: int, job: Job) -> bool:
+        """Whether the job has to wait for `finished`. Raises `RequestError`."""
+        self._check(job)
+        if not (job.grammar or job.sampling.prompt_logprobs):
+            return False
+        pending = self._pending[job_id] = _Pending(job, threading.Event())
+        if job.grammar:
+            pending.fault = self._probe.fault(job.grammar.structural_tag)
+        if job.sampling.prompt_logprobs:
+            pending.scores = self._scorer.score(job.token_ids, pending.cancelled)
+        return True
+
+    def cancel(self, job_id: int) -> None:
+        if pending := self._pending.pop(job_id, None):
+            pending.cancelled.set()
+            for work in pending.unfinished():
+                work.cancel()
+
+    def started(self) -> set[int]:
+        """The jobs whose prompts are being scored, which happens in this process."""
+        return {id_ for id_, one in self._pending.items() if one.scores and one.scores.running()}
+
+    def finished(self, *, wait: bool) -> list[tuple[int, Cleared | RequestError]]:
+        """With `wait`, gives the work a moment, so that an idle caller does not spin."""
+        if wait and all(unfinished := [one.unfinished() for one in self._pending.values()]):
+            work = [one for several in unfinished for one in several]
+            futures.wait(work, _POLL_SECONDS, futures.FIRST_COMPLETED)
+        results: list[tuple[int, Cleared | RequestError]] = []
+        for job_id in [id_ for id_, one in self._pending.items() if not one.unfinished()]:
+            try:
+                results.append((job_id, _clear(self._pending.pop(job_id))))
+            except RequestError as error:
+                results.append((job_id, error))
+        return results
+
+    def close(self) -> None:
+        for job_id in list(self._pending):
+            self.cancel(job_id)
+        self._probe.close()
+        self._scorer.close()
+
+    def _check(self, job: Job) -> None:
+        if not job.token_ids:
+            raise RequestError("The prompt is empty.", param="prompt")
+        # GenAI indexes the logits with these, unchecked.
+        for param, ids in (
+            ("prompt", job.token_ids),
+            ("stop_token_ids", job.sampling.stop_token_ids),
+        ):
+            if ids and (min(ids) < 0 or max(ids) >= self._vocab_size):
+                message = f"`{param}` must hold token ids from 0 to {self._vocab_size - 1}."
+                raise RequestError(message, param=param)
+        if job.adapter and job.sampling.prompt_logprobs:
+            message = "The prompt's log-probabilities are not available with an adapter."
+            raise RequestError(message, param="echo")
+
+
+def _clear(pending: _Pending) -> Cleared:
+    job = pending.job
+    if job.grammar and pending.fault and (fault := pending.fault.result()):
+        if not job.grammar.optional:
+            message = f"`{job.grammar.param}` cannot be enforced: {fault}"
+            raise RequestError(message, param=job.grammar.param)
+        logger.warning("Answering unguided, as `%s` was refused: %r", job.grammar.param, fault)
+        job = replace(job, grammar=None)
+    return job, pending.scores.result() if pending.scores else ()

@@ -1,0 +1,110 @@
+"""One job inside a continuous backend: what the pipeline gets of it, and what the front gets."""
+
+import time
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec.structs import replace
+from openvino_genai.py_openvino_genai import GenerationOutput
+
+from ovserve.engine.admission import Task
+from ovserve.engine.backend import Outcome
+from ovserve.engine.prefix_cache import Tokens
+from ovserve.engine.resuming import resume
+from ovserve.types import Job, RequestError, Sampling, TokenBatch
+
+# The cheapest request there is. Its token is thrown away, and its blocks stay in the cache.
+_PREFILL_ONLY = Sampling(max_tokens=1, temperature=0)
+
+
+class ScheduledJob(Task):
+    def __init__(
+        self, job_id: int, job: Job, arrived: float, block_size: int, *, may_pause: bool
+    ) -> None:
+        super().__init__(
+            Tokens(job.token_ids, block_size),
+            job.sampling.max_tokens,
+            width=job.sampling.beams,
+            pausable=may_pause and _is_resumable(job),
+        )
+        self.job_id = job_id
+        self.abandoned = False
+        self.prompt_logprobs: tuple[float, ...] = ()
+        self._job = job
+        self._arrived = arrived
+        self._queue_seconds: float | None = None
+        self._reported = False
+
+    def next_piece(self) -> Job:
+        if self._queue_seconds is None:
+            self._queue_seconds = time.monotonic() - self._arrived
+        if self.end < len(self.tokens):
+            return Job(token_ids=tuple(self.tokens.ids[: self.end]), sampling=_PREFILL_ONLY)
+        return resume(self._job, self.tokens.ids[self.prompt_length :])
+
+    def report(self, outputs: Sequence[GenerationOutput], *, finished: bool) -> list[Outcome]:
+        """What a step gave the job, once its prompt is done."""
+        if not self._job.sampling.max_tokens:
+            return self.report_nothing() if finished else []
+        if self.width > 1:
+            return self._outcomes(self._beams(outputs))
+        batch = self._batch(self._job.choice, outputs, finished)
+        if self._reported and not (batch.token_ids or finished):
+            return []
+        self.tokens.extend(batch.token_ids)
+        return self._outcomes([batch])
+
+    def report_nothing(self) -> list[Outcome]:
+        return self._outcomes([TokenBatch(choice, (), "length") for choice in self._choices])
+
+    @property
+    def _choices(self) -> range:
+        return range(self._job.choice, self._job.choice + self._job.sequences)
+
+    def _beams(self, outputs: Sequence[GenerationOutput]) -> list[TokenBatch]:
+        """GenAI gives every beam, unsorted, in the last step."""
+        if not outputs:
+            return [] if self._reported else [TokenBatch(choice, ()) for choice in self._choices]
+        best = sorted(outputs, key=lambda output: -output.score)
+        return [
+            self._batch(choice, [output], finished=True)
+            for choice, output in zip(self._choices, best, strict=False)
+        ]
+
+    def _batch(
+        self, choice: int, outputs: Sequence[GenerationOutput], finished: bool
+    ) -> TokenBatch:
+        sampling = self._job.sampling
+        token_ids = tuple(token for output in outputs for token in output.generated_ids)
+        logprobs: tuple[float, ...] = ()
+        if sampling.logprobs:
+            logprobs = tuple(value for output in outputs for value in output.generated_log_probs)
+        finish: Literal["stop", "length"] | None = None
+        if finished:
+            stop_token_ids = () if sampling.ignore_eos else sampling.stop_token_ids
+            finish = "stop" if token_ids and token_ids[-1] in stop_token_ids else "length"
+        # The model itself gives one token a step. Any others were proposed.
+        accepted = max(len(token_ids) - 1, 0) if self.width == 1 else 0
+        return TokenBatch(choice, token_ids, finish, logprobs, accepted)
+
+    def _outcomes(self, batches: list[TokenBatch]) -> list[Outcome]:
+        if not self._reported:
+            self._reported = True
+            batches = [
+                replace(
+                    batch,
+                    cached_tokens=self.cached_tokens,
+                    queue_seconds=self._queue_seconds or 0.0,
+                    prompt_logprobs=self.prompt_logprobs,
+                )
+                for batch in batches
+            ]
+        return [(self.job_id, batch) for batch in batches]
+
+
+def _is_resumable(job: Job) -> bool:
+    try:
+        resume(job, job.token_ids[:1])
+    except RequestError:
+        return False
+    return True

@@ -1,0 +1,181 @@
+"""The policy: which prompts, or prefixes of them, the pipeline gets before each step.
+
+GenAI serves running sequences first and then prompts in order of arrival. So a prompt is held
+back until a step has room for it, and a long one is fed as growing prefixes, each of which finds
+the last in the prefix cache.
+"""
+
+from ovserve.engine.admission import Admission, Limits, Phase, Task
+from ovserve.engine.prefix_cache import PrefixCache
+
+# The share of a step's tokens that long prompts get while others are being served.
+_PACE = 3 / 8
+# The steps in a row for which shorter prompts may pass the oldest one.
+_PATIENCE = 2
+_UNSEEN_TOKEN = -1
+
+
+class Scheduler:
+    """Call `plan`, step the pipeline, call `stepped`, and then report what each task did."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.admission = Admission(limits)
+        self._limits = limits
+        self._pace = max(int(limits.batch_tokens * _PACE), limits.block_size)
+        self._cache = (
+            PrefixCache(limits.blocks, limits.block_size) if limits.prefix_caching else None
+        )
+        self._prefilling: list[Task] = []
+        self._decoding: dict[Task, None] = {}
+        self._cancelled: list[Task] = []
+
+    def add(self, task: Task) -> None:
+        self.admission.add(task)
+
+    def plan(self) -> list[Task]:
+        """The tasks whose first `task.end` tokens the pipeline must now be given, in order."""
+        self.admission.admit()
+        ready = [task for task in self.admission.admitted if task.phase is Phase.WAITING]
+        if not ready:
+            return []
+        already = len(self._prefilling)
+        if self._limits.scheduling:
+            self._fill_step(ready)
+        else:
+            for task in ready:
+                if not self._would_clash(task):
+                    self._feed(task, len(task.tokens))
+        return self._prefilling[already:]
+
+    def stepped(self) -> None:
+        """Work out what the step did, as the pipeline shows nothing until a prompt is done."""
+        room = self._limits.batch_tokens
+        for task in self._decoding:
+            room -= task.width
+            if task.width > 1:
+                task.tokens.extend((_UNSEEN_TOKEN,) * task.width)
+            if self._cache:
+                self._cache.decode(task.table, task.tokens, len(task.tokens))
+        for task in self._prefilling[:]:
+            tokens = max(min(task.end - task.computed, room), 0)
+            room -= tokens
+            self._compute(task, task.computed + tokens)
+            # Beam search shows nothing even then.
+            if task.width > 1 and task.computed == len(task.tokens):
+                self.prefilled(task)
+        while self._cancelled:
+            self._release(self._cancelled.pop())
+        self.admission.stepped()
+
+    def prefilled(self, task: Task) -> None:
+        """The pipeline has computed all that it was given of this task."""
+        self._compute(task, task.end)
+        self._prefilling.remove(task)
+        if task.end == len(task.tokens):
+            task.phase = Phase.DECODE
+            self._decoding[task] = None
+        else:
+            task.phase = Phase.WAITING
+            self._release(task)
+
+    def can_cancel(self, task: Task) -> bool:
+        """GenAI caches a block before it has filled it, so a prefill must run to its end."""
+        return task.phase is not Phase.PREFILL or not self._limits.prefix_caching
+
+    def remove(self, task: Task, *, finished: bool) -> None:
+        """Unless it `finished`, its request is cancelled. It may be added again after a step."""
+        lingers = task.phase is not Phase.WAITING and not finished
+        self.admission.remove(task, lingers=lingers)
+        if task.phase is Phase.PREFILL:
+            self._prefilling.remove(task)
+        self._decoding.pop(task, None)
+        task.phase = Phase.WAITING
+        if lingers:
+            self._cancelled.append(task)
+        else:
+            self._release(task)
+
+    def _fill_step(self, ready: list[Task]) -> None:
+        room = self._limits.batch_tokens - sum(task.width for task in self._decoding)
+        room -= sum(max(task.end - task.computed, 1) for task in self._prefilling)
+        if room <= 0:
+            return
+        cached = {task: self._cached(task, len(task.tokens)) for task in ready}
+        left = {task: len(task.tokens) - cached[task] for task in ready}
+        long = {task for task in ready if self._is_long(task, left[task])}
+        contended = bool(self._decoding) or len(long) < len(ready)
+        oldest = min(ready, key=lambda task: task.arrival)
+        overdue = oldest if oldest.passed_over >= _PATIENCE else None
+        oldest.passed_over += 1
+
+        for task in sorted(ready, key=lambda task: (task is not overdue, task in long, left[task])):
+            share = room
+            if task in long and contended:
+                # A long prompt would delay the first token of any that shares its step.
+                if self._prefilling and task is not overdue:
+                    continue
+                share = min(room, self._pace)
+            end = self._piece_end(task, cached[task], share)
+            if end <= cached[task] or self._duplicates(task, cached[task]):
+                continue
+            if self._would_clash(task, end):
+                continue
+            task.long = task in long
+            room -= self._feed(task, end)
+            if room <= 0:
+                return
+
+    def _is_long(self, task: Task, left: int) -> bool:
+        # It stays long to its end, where its tokens cost the most.
+        return left > (self._pace if task.long else self._limits.batch_tokens)
+
+    def _piece_end(self, task: Task, cached: int, share: int) -> int:
+        length, block_size = len(task.tokens), self._limits.block_size
+        if length - cached <= share or not self._limits.splits_prompts:
+            return length
+        blocks = (cached + share) // block_size
+        if not self._prefilling:  # However full the steps are, some prompt must advance.
+            blocks = max(blocks, cached // block_size + 1)
+        return min(blocks * block_size, length)
+
+    def _duplicates(self, task: Task, cached: int) -> bool:
+        """Whether another task is computing the next block that this one needs."""
+        index = cached // self._limits.block_size
+        keys = task.tokens.block_keys
+        if not self._cache or index >= len(keys):
+            return False
+        return any(
+            other.tokens.block_keys[index : index + 1] == [keys[index]]
+            for other in self._prefilling
+        )
+
+    def _would_clash(self, task: Task, end: int | None = None) -> bool:
+        """GenAI lets two prompts go on from one partly filled block, and both write into it."""
+        if not self._cache:
+            return False
+        cached, block = self._cache.match(task.tokens, end or len(task.tokens))
+        is_partial = cached % self._limits.block_size > 0
+        return is_partial and any(block in other.table for other in self._prefilling)
+
+    def _cached(self, task: Task, end: int) -> int:
+        """The last token is always computed, for its logits."""
+        return min(self._cache.match(task.tokens, end)[0], end - 1) if self._cache else 0
+
+    def _feed(self, task: Task, end: int) -> int:
+        task.phase, task.passed_over = Phase.PREFILL, 0
+        task.computed, task.end = self._cached(task, end), end
+        task.prefilled += end - task.computed
+        if self._cache:
+            task.table = self._cache.restore(task.tokens, end)
+        self._prefilling.append(task)
+        return end - task.computed
+
+    def _compute(self, task: Task, computed: int) -> None:
+        task.computed = computed
+        if self._cache:
+            self._cache.prefill(task.table, task.tokens, computed, task.end)
+
+    def _release(self, task: Task) -> None:
+        if self._cache:
+            self._cache.release(task.table)
+        task.table = []

@@ -1,0 +1,96 @@
+"""The settings that suit a processor: defaults from its features, or what `ovserve tune` found."""
+
+import hashlib
+import json
+import logging
+import os
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import openvino as ov
+import psutil
+from msgspec import Struct
+
+from ovserve.engine.backend import EngineConfig
+
+logger = logging.getLogger(__name__)
+
+VERSION = 1
+
+
+class Tuning(Struct, frozen=True):
+    properties: dict[str, str | int] = {}
+    batch_tokens: int | None = None
+
+
+class Profile(Struct, frozen=True, kw_only=True):
+    version: int
+    model: str
+    """For whoever reads the file. Its name is what ties it to a model."""
+    processor: str
+    tuning: Tuning
+
+
+def processor_defaults(device: str) -> dict[str, str | int]:
+    features = np.show_config(mode="dicts")["SIMD Extensions"].get("found", ())
+    has_vnni = "AVX512_ICL" in features or "AVX512_CLX" in features
+    has_amx = "AVX512_SPR" in features
+    # VNNI multiplies a group of 64 so fast that the usual 32 spends its time on the scales.
+    if device == "CPU" and has_vnni and not has_amx:
+        return {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 64}
+    return {}
+
+
+def profile_path(config: EngineConfig) -> Path:
+    """A profile follows its model if that moves, and lapses if anything that it measured does."""
+    path = config.model.path
+    weights = path if path.is_file() else path / "openvino_model.bin"
+    size = weights.stat().st_size if weights.exists() else 0
+    identity = [size, config.model.config, _processor(config.options.device), ov.get_version()]
+    digest = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode())
+    return config.cache_dir / "tuning" / f"{digest.hexdigest()[:16]}.json"
+
+
+def saved_tuning(config: EngineConfig) -> Tuning | None:
+    if not (config.cache_dir / "tuning").is_dir() or not (path := profile_path(config)).exists():
+        return None
+    try:
+        profile = msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=Profile)
+        if profile.version != VERSION:
+            raise ValueError(f"its version is {profile.version}, not {VERSION}")
+        if profile.tuning.batch_tokens is not None and profile.tuning.batch_tokens < 1:
+            raise ValueError("batch_tokens must be positive")
+    except (OSError, ValueError) as error:
+        logger.warning("Ignoring the tuning profile %s: %s. Run `ovserve tune`.", path, error)
+        return None
+    return profile.tuning
+
+
+def save_tuning(config: EngineConfig, tuning: Tuning) -> Path:
+    profile = Profile(
+        version=VERSION,
+        model=config.model.path.name,
+        processor=_processor(config.options.device),
+        tuning=tuning,
+    )
+    path = profile_path(config)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_suffix(f".{os.getpid()}.tmp")
+    unfinished.write_bytes(msgspec.json.format(msgspec.json.encode(profile)) + b"\n")
+    unfinished.replace(path)
+    return path
+
+
+def usable_threads() -> int:
+    process = psutil.Process()
+    # macOS has no affinity.
+    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+
+
+def _processor(device: str) -> str:
+    try:
+        name = str(ov.Core().get_property(device, "FULL_DEVICE_NAME")).strip()
+    except RuntimeError:
+        name = device
+    return f"{name}, {usable_threads()} threads" if device == "CPU" else name
