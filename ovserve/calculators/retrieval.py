@@ -102,8 +102,7 @@ class RerankPassagesCalculator(Calculator):
 
 
 class AugmentRequestOptions(Struct, frozen=True, kw_only=True):
-    before_passages: str = "Answer the question from these notes.\n\n"
-    before_question: str = "\n\nQuestion: "
+    before_question: str = "According to the text above: "
 
 
 class AugmentRequestCalculator(Calculator):
@@ -119,8 +118,8 @@ class AugmentRequestCalculator(Calculator):
         turn = _question_turn(request)
         if retrieved and retrieved.passages and turn is not None:
             messages = list(request.messages)
-            notes = "\n\n".join(passage.text for passage in retrieved.passages)
-            opening = self.options.before_passages + notes + self.options.before_question
+            texts = [passage.text for passage in retrieved.passages]
+            opening = "\n\n".join([*texts, self.options.before_question])
             messages[turn] = replace(messages[turn], content=opening + messages[turn].text)
             request = replace(request, messages=tuple(messages))
         yield self.augmented(request)

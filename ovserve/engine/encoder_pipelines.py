@@ -60,17 +60,17 @@ class RerankPipeline:
             raise LoadError("GenAI cannot rerank on an NPU. Set target_device to CPU or GPU.")
         # Qwen3 reads the query and document as one text, and is scored at its last position.
         is_decoder = config.model_type == "qwen3"
-        settings = genai.TextRerankPipeline.Config(
-            top_n=sys.maxsize,
-            max_length=config.max_tokens,
-            padding_side="left" if is_decoder else "right",
-        )
         # In 16 bits, the scores of all good documents round to 1, and their order is lost.
         properties = {"INFERENCE_PRECISION_HINT": "f32"} | _properties(config, device)
         with _loading(config):
             self._tokenizer = _tokenizer(config, add_second_input=not is_decoder)
-            self._pipeline = genai.TextRerankPipeline(config.path, device, settings, **properties)
             self._query_marks = self._missing_marks(config)
+            settings = genai.TextRerankPipeline.Config(
+                top_n=sys.maxsize,
+                max_length=config.max_tokens + self._unused_room(config.max_tokens),
+                padding_side="left" if is_decoder else "right",
+            )
+            self._pipeline = genai.TextRerankPipeline(config.path, device, settings, **properties)
             self.encode(["Warm up."], "Ready?")
 
     def tokenize(self, job: TokenizeJob) -> list[list[int]]:
@@ -89,6 +89,13 @@ class RerankPipeline:
         """OVMS exports a tokenizer that leaves out the special tokens around the first text."""
         marked, bare = (self.tokenize(TokenizeJob(["a"], None, add)) for add in (True, False))
         return (config.cls_token, config.sep_token) if marked == bare else ("", "")
+
+    def _unused_room(self, limit: int) -> int:
+        """That tokenizer still keeps room for those tokens, and so would cut a pair that fits."""
+        if not self._tokenizer.supports_paired_input():
+            return 0
+        cut = self._tokenizer.encode(["a"], ["a " * limit], truncation=True, max_length=limit)
+        return limit - len(_ids(cut))
 
     def _marked(self, query: str) -> str:
         opening, closing = self._query_marks

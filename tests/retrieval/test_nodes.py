@@ -84,7 +84,7 @@ async def test_passages_join_the_last_user_turn_only():
     sent = await run_node(AugmentRequestCalculator, {"REQUEST": [request], "RETRIEVED": [FOUND]})
     *history, last = sent["REQUEST"][0].messages
     assert tuple(history) == request.messages[:2]
-    assert last.text.endswith("{0} one\n\ntwo\n\n3\n\nQuestion: Why?")
+    assert last.text == "{0} one\n\ntwo\n\n3\n\nAccording to the text above: Why?"
 
 
 @pytest.mark.parametrize("found", [None, Retrieved("Why?", ())])

@@ -27,6 +27,8 @@ GRAPHS = shipped("graphs")
 PASSAGES = [text for _, text in read_passages(GRAPHS / "rag_documents", 200)]
 TEXTS = [*PASSAGES, "Hi", "Żółć, 你好 🦜", "def f(x):\n\treturn x[0]", " ".join(PASSAGES * 3)]
 QUERIES = ["When does the ferry leave?", "How do I clean a kettle?", "error E7", "plant care"]
+NEAR_TIE = 0.01
+"""Logits this close, on a scale of about -11 to 11, can swap when weights are rounded to fp16."""
 
 AS_OVMS_CONVERTS = """
 import sys
@@ -62,7 +64,10 @@ async def test_vectors_and_rankings_agree_with_sentence_transformers(
     cosines = (ours * theirs["vectors"]).sum(axis=1) / numpy.linalg.norm(ours, axis=1)
     print("lowest cosine:", cosines.min(), "of", len(cosines))
     assert cosines.min() >= 0.99
-    assert numpy.argsort(our_scores).tolist() == numpy.argsort(theirs["logits"]).tolist()
+    for our_row, logits in zip(our_scores, numpy.array(theirs["logits"]), strict=True):
+        in_our_order = logits[numpy.argsort(our_row)]
+        print("largest swapped gap:", abs(in_our_order - numpy.sort(logits)).max())
+        numpy.testing.assert_allclose(in_our_order, numpy.sort(logits), atol=NEAR_TIE)
     sigmoid = 1 / (1 + numpy.exp(-numpy.array(theirs["logits"])))
     numpy.testing.assert_allclose(our_scores, sigmoid, rtol=0.05)
 
