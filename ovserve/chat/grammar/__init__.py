@@ -115,6 +115,8 @@ class Grammars:
         opener = "" if state.region == CONTENT else spell(content.open)
         if not (closer := spell(content.close)):
             return sequence([constant(opener), node])
+        if node["type"] == "any_text":
+            node = any_text([])  # The closer ends it, and XGrammar warns of any other limit.
         return {"type": "tag", "begin": opener, "content": node, "end": closer}
 
     def _grammar(self, request: Request, state: Reader | None, answer: Node, param: str) -> Grammar:

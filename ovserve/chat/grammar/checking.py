@@ -7,6 +7,8 @@ import msgspec
 from jsonschema import Draft7Validator
 from jsonschema.exceptions import best_match
 
+from ovserve.chat.grammar.ebnf import Rules
+
 MAX_SCHEMA_BYTES = 512 * 1024
 MAX_SCHEMA_OBJECTS = 10_000
 MAX_SCHEMA_DEPTH = 64
@@ -25,6 +27,7 @@ _META_SCHEMA["properties"] = _DRAFT_7["properties"] | {
 }
 _VALIDATOR = Draft7Validator(_META_SCHEMA)
 _MESSAGE_LENGTH = 200
+_VALUE_COST = 10
 
 
 def check_size(document: Any) -> bytes:
@@ -49,8 +52,10 @@ def check_size(document: Any) -> bytes:
     return encoded
 
 
-def check_schema(schema: Any) -> None:
-    if fault := _fault(check_size(schema)):
+def check_schema(schema: Any, rules: Rules) -> None:
+    encoded = check_size(schema)
+    rules.spend(_VALUE_COST * encoded.count(b'":'))
+    if fault := _fault(encoded):
         raise ValueError(fault)
 
 

@@ -1,36 +1,32 @@
 """What several schemas demand of one value, once `$ref` and the combinators are unfolded."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import regex
 
-from ovserve.chat.grammar.checking import check_schema
 from ovserve.chat.grammar.ebnf import Rules
 from ovserve.chat.grammar.numbers import Bound
-from ovserve.chat.parsing.calls import JSON_TYPES, follow_reference
+from ovserve.chat.parsing.calls import JSON_TYPES
 
 Schema = dict[str, Any] | bool
 
 ALL_TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
-_NOT_ENFORCED = {
-    *("not", "if", "dependencies", "dependentRequired", "dependentSchemas"),
-    *("patternProperties", "contains", "$dynamicRef", "$recursiveRef"),
-}
 _OF_CONTAINERS = {
     *("properties", "required", "additionalProperties", "unevaluatedProperties", "propertyNames"),
     *("items", "prefixItems", "minItems", "maxItems", "minProperties", "maxProperties"),
     *("uniqueItems", "unevaluatedItems"),
 }
 _PATTERN_SECONDS = 0.05
-_STEP_COST = 4
 
 
 class Conjunction:
     """Plain schemas that must all hold. Their combinators have been dealt with."""
 
-    def __init__(self, parts: Iterable[dict[str, Any]]) -> None:
+    def __init__(self, rules: Rules, parts: Iterable[dict[str, Any]] = ()) -> None:
+        self._rules = rules
         self.parts = tuple(parts)
 
     def all(self, keyword: str) -> list[Any]:
@@ -54,6 +50,7 @@ class Conjunction:
                 allowed &= named | ({"null"} if part.get("nullable") is True else set())
         return [name for name in ALL_TYPES if name in allowed]
 
+    @cached_property
     def constants(self) -> dict[str, Any] | None:
         """The only values allowed, if they are listed. Equal values have equal keys."""
         lists = [*self.all("enum"), *([value] for value in self.all("const"))]
@@ -100,12 +97,13 @@ class Conjunction:
         return schemas
 
     def admits(self, value: Any) -> bool:
-        constants = self.constants()
+        constants = self.constants
         if constants is not None:
             return _identity(value) in constants
         return self._admits(value, self.types())
 
     def _admits(self, value: Any, types: list[str]) -> bool:
+        self._rules.spend(len(self.parts))
         kind = JSON_TYPES[type(value)]
         if ("integer" if kind == "number" and value % 1 == 0 else kind) not in types:
             return False
@@ -140,89 +138,3 @@ def _has_match(pattern: str, text: str) -> bool:
         return regex.search(pattern, text, timeout=_PATTERN_SECONDS) is not None
     except (regex.error, TimeoutError):
         raise ValueError(f"pattern {pattern!r} cannot be checked") from None
-
-
-class Unfolder:
-    """Rewrites schemas as a choice of conjunctions."""
-
-    def __init__(self, root: Schema, rules: Rules) -> None:
-        check_schema(root)
-        self._root = root
-        self._rules = rules
-        self._checked = {"#"}
-
-    def unfold(self, schemas: Iterable[Schema], path: tuple[int, ...] = ()) -> list[Conjunction]:
-        cases = [Conjunction(())]
-        for schema in schemas:
-            for choices in self._demands(schema, path):
-                self._rules.spend(_STEP_COST * len(cases) * len(choices))
-                cases = [self._both(case, choice) for case in cases for choice in choices]
-        return cases
-
-    def _both(self, first: Conjunction, second: Conjunction) -> Conjunction:
-        parts = first.parts + second.parts
-        self._rules.spend(len(parts))
-        return Conjunction({id(part): part for part in parts}.values())
-
-    def _demands(self, schema: Schema, path: tuple[int, ...]) -> Iterator[list[Conjunction]]:
-        """For each demand that a schema makes, the ways to meet it."""
-        if isinstance(schema, bool):
-            yield [Conjunction(())] if schema else []
-            return
-        if id(schema) in path:
-            raise ValueError("a $ref leads back to itself")
-        if refused := _NOT_ENFORCED.intersection(schema):
-            raise ValueError(f"the keyword {min(refused)!r} cannot be enforced")
-        if "$id" in schema and "$defs" in schema and schema is not self._root:
-            raise ValueError("a schema with its own $id and $defs cannot be nested in another")
-        path = (*path, id(schema))
-        yield [Conjunction([schema])]
-        if "$ref" in schema:
-            yield self.unfold([self._follow(schema["$ref"])], path)
-        if "allOf" in schema:
-            yield self.unfold(schema["allOf"], path)
-        if "anyOf" in schema:
-            yield [case for choice in schema["anyOf"] for case in self.unfold([choice], path)]
-        if "oneOf" in schema:
-            choices = [self.unfold([choice], path) for choice in schema["oneOf"]]
-            self._check_exclusive(Conjunction([schema]), choices)
-            yield [case for choice in choices for case in choice]
-
-    def _follow(self, reference: str) -> Schema:
-        target: Schema = follow_reference(reference, self._root)
-        if reference not in self._checked:
-            # It may lie under a key that the check of the whole schema took for a comment.
-            self._checked.add(reference)
-            self._rules.spend(len(str(target)) // 4)
-            check_schema(target)
-        return target
-
-    def _check_exclusive(self, shared: Conjunction, choices: list[list[Conjunction]]) -> None:
-        """A grammar can only say "any of", which is "one of" if no value meets two choices."""
-        cases = [(i, self._both(shared, c)) for i, choice in enumerate(choices) for c in choice]
-        self._rules.spend(_STEP_COST * len(cases) ** 2)
-        for index, case in cases:
-            if not all(self._excludes(case, other) for i, other in cases if i != index):
-                raise ValueError("the choices of a oneOf may overlap; use anyOf")
-
-    def _excludes(self, written: Conjunction, other: Conjunction) -> bool:
-        """Whether all that we would write for one conjunction is sure to break the other."""
-        if (constants := written.constants()) is not None:
-            self._rules.spend(len(constants))
-            return not any(map(other.admits, constants.values()))
-        common = set(written.types()) & set(other.types())
-        if common != {"object"}:
-            return not common
-        names = written.names()
-        if names is not None and not set(other.required()) <= set(names):
-            return True
-        return any(self._tells_apart(name, written, other) for name in written.required())
-
-    def _tells_apart(self, name: str, written: Conjunction, other: Conjunction) -> bool:
-        theirs = self.unfold(other.property(name))
-        return all(
-            (ours.constants() is not None and self._excludes(ours, case))
-            or not set(ours.types()) & set(case.types())
-            for ours in self.unfold(written.property(name))
-            for case in theirs
-        )

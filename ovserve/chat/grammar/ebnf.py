@@ -1,5 +1,6 @@
 """Writes XGrammar's EBNF, and the structural-tag formats that hold it."""
 
+import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -8,9 +9,12 @@ Node = dict[str, Any]
 
 EMPTY = '""'
 MAX_GRAMMAR_SIZE = 1_000_000
+MAX_SECONDS = 10
 MAX_REPEAT = 1_000_000
-# XGrammar copies a repeated expression up to this many times.
-_UNROLLED = 128
+# XGrammar unrolls counts up to this, and takes minutes over larger ones; we count in blocks.
+_BLOCK = 128
+_INLINED = 4
+_COPY_SIZE = 16
 
 
 class Rules:
@@ -21,11 +25,12 @@ class Rules:
         self._lines: list[str] = []
         self._count = 0
         self.size = 0
+        self._deadline = time.thread_time() + MAX_SECONDS
 
     def spend(self, size: int) -> None:
         """Counts work, so that a small input cannot unfold into a huge grammar."""
         self.size += size
-        if self.size > MAX_GRAMMAR_SIZE:
+        if self.size > MAX_GRAMMAR_SIZE or time.thread_time() > self._deadline:
             raise ValueError("it makes a grammar that is too large")
 
     def reserve(self) -> str:
@@ -56,16 +61,36 @@ class Rules:
     def repeat(self, expression: str, least: int, most: int | None) -> str:
         if least > MAX_REPEAT:
             raise ValueError(f"it repeats something over {MAX_REPEAT} times")
-        if most is None:
-            count = {0: "*", 1: "+"}.get(least, f"{{{least},}}")
-        else:
-            most = min(most, MAX_REPEAT)
-            count = "?" if (least, most) == (0, 1) else f"{{{least},{most}}}"
-        if most == 0:
-            return EMPTY
         atom = expression if _is_one_class(expression) else self.add(expression)
-        if (body := atom + count) not in self._names:
-            self.spend(8 * min(most or least, _UNROLLED))
+        if most is None and least <= 1:
+            return self.add(atom + ("+" if least else "*"))
+        counted = atom
+        if (most or least) > _INLINED:
+            # XGrammar would copy the atom to each position, and try the whole vocabulary on
+            # each copy before the first token. It copies no rule that refers to another.
+            counted = self.add(f"{atom} {self.add(EMPTY)}")
+        more = f"{atom}*" if most is None else self._up_to(counted, min(most, MAX_REPEAT) - least)
+        return self.add(f"{self._exactly(counted, least)} {more}")
+
+    def _exactly(self, atom: str, count: int) -> str:
+        if count <= _BLOCK:
+            return self._counted(atom, count, count)
+        blocks, rest = divmod(count, _BLOCK)
+        block = self._exactly(atom, _BLOCK)
+        return f"{self._exactly(block, blocks)} {self._exactly(atom, rest)}"
+
+    def _up_to(self, atom: str, count: int) -> str:
+        if count <= _BLOCK:
+            return self._counted(atom, 0, count)
+        blocks, rest = divmod(count, _BLOCK)
+        middle = self._up_to(self._exactly(atom, _BLOCK), blocks - 1)
+        return f"({self._exactly(atom, rest + 1)} {middle})? {self._up_to(atom, _BLOCK - 1)}"
+
+    def _counted(self, atom: str, least: int, most: int) -> str:
+        if not most:
+            return EMPTY
+        if (body := f"{atom}{{{least},{most}}}") not in self._names:
+            self.spend(_COPY_SIZE * most)
         return self.add(body)
 
     def text_without(self, terminator: str) -> str:

@@ -19,6 +19,8 @@ _SINGLE = {"LITERAL", "NOT_LITERAL", "ANY", "IN"}
 _REPEATS = {"MAX_REPEAT", "MIN_REPEAT"}
 _STARTS = {"AT_BEGINNING", "AT_BEGINNING_STRING"}
 _ENDS = {"AT_END", "AT_END_STRING"}
+# The engine tries much of the vocabulary on each class before it gives any request a token.
+_CLASS_COST = 400
 _UNBOUNDED = 2**32 - 1
 _UNSUPPORTED = {
     "ASSERT": "lookaround",
@@ -92,7 +94,10 @@ class _Translator:
 
     def _node(self, operation: str, argument: Any, first: bool, last: bool) -> str | None:
         if operation in _SINGLE:
-            return self._quoting.one_of(self._characters(operation, argument))
+            characters = self._characters(operation, argument)
+            if any(high > low for low, high in characters):
+                self._rules.spend(_CLASS_COST)
+            return self._quoting.one_of(characters)
         if operation in _REPEATS:
             return self.repeat(*argument)
         if operation == "BRANCH":

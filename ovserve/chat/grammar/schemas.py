@@ -7,11 +7,12 @@ only JSON.
 from collections.abc import Sequence
 
 from ovserve.chat.grammar.characters import EVERYTHING, Quoting
-from ovserve.chat.grammar.conjunction import Conjunction, Schema, Unfolder
+from ovserve.chat.grammar.conjunction import Conjunction, Schema
 from ovserve.chat.grammar.ebnf import EMPTY, Rules, either
 from ovserve.chat.grammar.notations import Notation
 from ovserve.chat.grammar.numbers import number
 from ovserve.chat.grammar.patterns import containing_match
+from ovserve.chat.grammar.unfolding import Unfolder
 
 _DAY = r"(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31"
 _FOURS = r"(?:0[48]|[2468][048]|[13579][26])"
@@ -75,8 +76,7 @@ class _Translator:
         return self._done[key]
 
     def _case(self, case: Conjunction, notation: Notation) -> str | None:
-        if (constants := case.constants()) is not None:
-            self._rules.spend(len(constants))
+        if (constants := case.constants) is not None:
             return either(map(notation.value, constants.values()))
         types = case.types()
         if not case.all("type"):

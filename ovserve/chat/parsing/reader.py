@@ -89,6 +89,7 @@ class Reader:
             channel.flush()
         self._prompt_characters = self._scanner.held
         self.is_fresh = not prefix
+        """Whether the prompt holds nothing of the answer."""
 
     @property
     def region(self) -> str | None:
@@ -123,8 +124,8 @@ class Reader:
                 self._take(part)
                 parts.append(part)
             used += 1
-            if self.has_answered:
-                self._scanner.open_no_more()
+        if self.has_answered:
+            self._scanner.open_no_more()
         self._count(parts, unread=len(text) - used)
         return text[used:]
 

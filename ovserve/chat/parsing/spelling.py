@@ -14,7 +14,7 @@ Nodes = Any
 """A pattern as `re` parses it: pairs of an operation and its argument."""
 
 _SILENT = {"AT", "ASSERT", "ASSERT_NOT"}
-REPEATS = {"MAX_REPEAT", "MIN_REPEAT", "POSSESSIVE_REPEAT"}
+_REPEATS = {"MAX_REPEAT", "MIN_REPEAT", "POSSESSIVE_REPEAT"}
 
 
 def parse_pattern(pattern: str, flags: int = 0) -> Nodes:
@@ -48,7 +48,7 @@ def _spell_node(operation: str, argument: Any, groups: Mapping[int, str]) -> str
         return _spell(argument[1][0], groups)
     if operation == "SUBPATTERN":
         return groups[argument[0]] if argument[0] in groups else _spell(argument[3], groups)
-    if operation in REPEATS:
+    if operation in _REPEATS:
         least, most, body = argument
         times: int = 1 if most == 1 else least
         return _spell(body, groups) * times if times else ""

@@ -33,13 +33,7 @@ class CallShape(Struct, frozen=True, kw_only=True):
         return opener, closer
 
     def write(self, call: ToolCall) -> str:
-        try:
-            arguments = json.loads(call.arguments or "{}")
-        except (ValueError, RecursionError):
-            arguments = call.arguments
-        if not isinstance(arguments, dict):
-            arguments = {"arguments": arguments}
-        body = self._body(call.name, arguments)
+        body = self._body(call.name, json.loads(call.arguments))
         opener, closer = self.delimiters(call.name)
         return opener + (f"[{body}]" if self.listed else body) + closer
 
