@@ -76,9 +76,10 @@ class Stage(Calculator):
 
 
 class Bystander(Stage):
-    """Like the response node that a request does not use: it sees each token and sends nothing."""
+    """Like the response node that a request does not use: it stops reading after the prompt."""
 
     def process(self) -> Iterator[Packet]:
+        self.token.close()
         yield from ()
 
 

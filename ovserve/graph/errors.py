@@ -34,7 +34,8 @@ class Place(NamedTuple):
 
     def error(self, problem: str) -> GraphError:
         node = f"node {self.node!r}: " if self.node else ""
-        return GraphError(f"{self.source}: {node}{problem}")
+        message = f"{self.source}: {node}{problem}"
+        return GraphError("".join(c if c.isprintable() else repr(c)[1:-1] for c in message))
 
 
 def suggest(wrong: str, known: Iterable[str], otherwise: str = "") -> str:

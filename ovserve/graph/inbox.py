@@ -58,6 +58,9 @@ class GroupedInbox(Inbox):
         self._groups = [Inbox(plan, [inlets[at] for at in group]) for group in plan.groups]
         # A back edge's bound follows this node's own, and so would hold it still for ever.
         self._leading = [g for g in self._groups if not all(i.back_edge for i in g.inlets)]
+        for group in self._groups:
+            if len(group.inlets) == 1 and group not in self._leading:
+                group.inlets[0].watches_bound = False
         self._together = plan.groups_fire_together
         self._firing: Sequence[Inbox] = ()
 
@@ -66,6 +69,8 @@ class GroupedInbox(Inbox):
         for group in self._groups:
             timestamp = group.peek()
             if timestamp is None:
+                if group.horizon == DONE:
+                    self._groups = [other for other in self._groups if other is not group]
                 continue
             if earliest is None or timestamp < earliest:
                 earliest, self._firing = timestamp, (group,)

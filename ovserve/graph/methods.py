@@ -19,7 +19,7 @@ def packets_of(result: Any) -> Packets:
 
 async def packets_from_thread(method: Callable[[], Any]) -> Packets:
     """Calls a plain method in a thread, or each step of a generator."""
-    result = await asyncio.to_thread(method)
+    result = await asyncio.to_thread(_call_for_future, method)
     if not isgenerator(result):
         async with aclosing(packets_of(result)) as packets:
             async for packet in packets:
@@ -40,6 +40,13 @@ def check_packet(packet: object) -> Packet:
             "as in `yield self.out(value)`"
         )
     return packet
+
+
+def _call_for_future(method: Callable[[], Any]) -> Any:
+    try:
+        return method()
+    except StopIteration as error:  # A future cannot hold this one, and would never finish.
+        raise RuntimeError("it raised StopIteration") from error
 
 
 async def _packets_of(result: Any) -> Packets:

@@ -139,10 +139,12 @@ class Node(Writer):
             if len(self.calls) >= self.plan.max_in_flight:
                 return
         inbox = self.inbox
-        timestamp = inbox.peek()
+        timestamp = None if self.plan.closes_early and inbox.finished() else inbox.peek()
         if timestamp is not None and not self.full_queues:
             inbox.take(timestamp)
             self.now = self.calculator.timestamp = timestamp
+            if timestamp == PRE_STREAM and len(self.inlets) > 1:
+                self.now += 1  # A header would end the outputs before the other inputs' packets.
             if self._passed <= timestamp < POST_STREAM:
                 self._passed = timestamp + 1
             self._process()
@@ -234,7 +236,8 @@ class Node(Writer):
             bound += offset
             for outlet in self.outlets:
                 if bound > outlet.bound:
-                    outlet.raise_bound(bound)
+                    outlet.bound = bound
+                    self.scheduler.ready |= outlet.bound_watcher_bits
 
     def _close(self) -> None:
         self.phase = CLOSING
@@ -271,6 +274,10 @@ class Node(Writer):
         for outlet in self.outlets:
             outlet.raise_bound(DONE)
         self.scheduler.node_closed(self)
+        # A run is a cycle of references, which would hold its data until the next collection.
+        del self.calculator
+        for inlet in self.inlets:
+            inlet.latest = None
 
 
 def _needs_task(result: object) -> bool:

@@ -39,6 +39,7 @@ class Outlet(Output[Any]):
         """The earliest timestamp that the stream may still carry."""
         self.readers: list[Inlet] = []
         self.reader_bits = 0
+        self.bound_watcher_bits = 0
         self.taps: list[Callable[[str, Any, int], None]] = []
         """Readers that are not nodes: the run's output, and an observer."""
         self._classes = classes(link.type)
@@ -64,6 +65,12 @@ class Outlet(Output[Any]):
         self.writer.scheduler.ready |= self.reader_bits
         for tap in self.taps:
             tap(self.name, value, timestamp)
+
+    def remove_reader(self, inlet: "Inlet") -> None:
+        self.readers.remove(inlet)
+        if not any(other.reader is inlet.reader for other in self.readers):
+            self.reader_bits &= ~inlet.reader.bit
+            self.bound_watcher_bits &= ~inlet.reader.bit
 
     def raise_bound(self, bound: int) -> None:
         if bound > self.bound:
@@ -111,6 +118,8 @@ class Inlet(Input[Any]):
         self.tag, self.name, self.type, self.connected = link.tag, link.name, link.type, True
         self.value = self.latest = None
         self.back_edge = link.back_edge
+        self.watches_bound = True
+        """Whether the reader gains from a rising bound, short of the stream's end."""
         self.reader = reader
         self.source: Outlet = _ENDED
         self.queue: deque[tuple[int, Any]] = deque()
@@ -132,6 +141,7 @@ class Inlet(Input[Any]):
         self.source = source
         source.readers.append(self)
         source.reader_bits |= self.reader.bit
+        source.bound_watcher_bits |= self.reader.bit if self.watches_bound else 0
 
     def grow(self) -> None:
         self.limit = 2 * len(self.queue)
@@ -146,7 +156,7 @@ class Inlet(Input[Any]):
         scheduler = self.reader.scheduler
         scheduler.lost_reader |= self.source.bound != DONE
         scheduler.ready |= self.reader.bit
-        self.source.readers.remove(self)
+        self.source.remove_reader(self)
         self.source = _ENDED
         self.limit = 0
 

@@ -37,10 +37,14 @@ def read_outline(text: str, source: str) -> Any:
     if len(text) > MAX_FILE_BYTES:
         raise _too_large(source)
     outline = _Outline()
+    lines = text.split("\n")
+    unread = iter(lines)
     try:
-        text_format.Parse(text, outline, allow_unknown_field=True)
+        text_format.ParseLines(unread, outline, allow_unknown_field=True)  # type: ignore[attr-defined]
     except text_format.ParseError as error:
-        raise _place(error, source, "").error(_syntax_problem(error)) from error
+        # Some of protobuf's errors have no line, but it has read no further than that.
+        line = error.GetLine() or len(lines) - sum(1 for _ in unread)
+        raise Place(f"{source}:{line}").error(_syntax_problem(error)) from error
     except RecursionError as error:
         raise GraphError(f"{source}: blocks nest too deeply. Check the braces.") from error
     return outline
