@@ -85,7 +85,7 @@ class Server:
 
         wait_for(logged)
 
-    def metric(self, name, **labels):
+    def metric(self, name, /, **labels):
         """The sum of the samples with this name and these labels."""
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         return sum(
