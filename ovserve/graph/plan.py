@@ -1,15 +1,17 @@
 """A checked graph: all that is known before anything is loaded."""
 
+import builtins
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
 from ovserve.graph.calculator import Calculator
-from ovserve.graph.packet_types import type_name
+from ovserve.graph.packet_types import classes, type_name
 
 
-class Link(Struct, frozen=True, kw_only=True):
+class Link(Struct, frozen=True, kw_only=True, dict=True):
     """A stream or side packet at one port of a node, or of the graph."""
 
     tag: str
@@ -19,6 +21,11 @@ class Link(Struct, frozen=True, kw_only=True):
     attribute: str = ""
     """The calculator's attribute that holds the port."""
     back_edge: bool = False
+
+    @cached_property
+    def classes(self) -> tuple[builtins.type, ...]:
+        """What each packet is checked against."""
+        return classes(self.type)
 
 
 class NodePlan(Struct, frozen=True, kw_only=True):

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from ovserve.graph.packet_types import classes, type_name
+from ovserve.graph.packet_types import type_name
 from ovserve.graph.plan import Link
 from ovserve.graph.ports import Input, Output
 from ovserve.graph.timestamps import DONE, POST_STREAM, PRE_STREAM
@@ -42,7 +42,7 @@ class Outlet(Output[Any]):
         self.bound_watcher_bits = 0
         self.taps: list[Callable[[str, Any, int], None]] = []
         """Readers that are not nodes: the run's output, and an observer."""
-        self._classes = classes(link.type)
+        self._classes = link.classes
         self._used = False
 
     def send(self, value: Any, timestamp: int | None, now: int) -> None:
