@@ -156,3 +156,8 @@ def test_smollm3_is_detected():
     chosen = select_format(read_model_info(exported("HuggingFaceTB/SmolLM3-3B", "int4")))
     assert chosen.name == "tools hermes3, reasoning qwen3"
     assert not chosen.marker_ids
+
+
+def test_magistral_thinks_in_square_brackets():
+    magistral = select_format(model_info(), reasoning_parser="magistral")
+    assert read(magistral, "[THINK]hm[/THINK]Yes.") == Folded("Yes.", "hm")

@@ -10,11 +10,13 @@ import pytest
 from jsonschema import validate
 
 from ovserve.chat.formats import select_format
+from ovserve.chat.renderers import select_renderer
 from ovserve.store.model_info import read_model_info
 from ovserve.text.tokenizer import Tokenizer
-from ovserve.types import Constraint, Rendering, Tool
+from ovserve.types import Constraint, Message, Rendering, Tool
 from tests.chat.answers import TOOL_FAMILIES, chat, events_of, fold
 from tests.chat.schemas import ENFORCED, record
+from tests.models import exported
 
 CITY = {"enum": ["Oslo", "Rome"]}
 WEATHER = Tool("weather", parameters=record(city=CITY, days={"enum": [1, 2]}), strict=True)
@@ -23,23 +25,24 @@ WEATHER = Tool("weather", parameters=record(city=CITY, days={"enum": [1, 2]}), s
 class Model:
     def __init__(self, folder):
         self.info = read_model_info(folder)
-        self._tokenizer = Tokenizer(self.info)
+        self.tokenizer = Tokenizer(self.info)
         scheduler = genai.SchedulerConfig()
         scheduler.num_kv_blocks = 512
         self._pipeline = genai.ContinuousBatchingPipeline(folder, scheduler, "CPU")
 
-    def answer(self, cases, question="Weather in Oslo?", tokens=100, opening=""):
+    def answer(self, cases, question="Weather in Oslo?", tokens=100, opening="", prompt=""):
         """Folded answers to pairs of a format and a request, generated in one batch."""
-        prompt = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n{opening}"
-        ids = ov.Tensor(np.array([self._tokenizer.encode(prompt)], np.int64))
+        turn = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n{opening}"
+        prompt = prompt or turn
+        ids = ov.Tensor(np.array([self.tokenizer.encode(prompt)], np.int64))
         handles = []
         for number, (format, request) in enumerate(cases):
-            tag = format.grammar(request, prompt, guided=False).structural_tag
             config = genai.GenerationConfig(max_new_tokens=tokens)
             config.stop_token_ids = set(self.info.eos_token_ids)
-            config.structured_output_config = genai.StructuredOutputConfig(
-                structural_tags_config=tag
-            )
+            if grammar := format.grammar(request, prompt, guided=False):
+                config.structured_output_config = genai.StructuredOutputConfig(
+                    structural_tags_config=grammar.structural_tag
+                )
             handles.append(self._pipeline.add_request(number, ids, config))
         while self._pipeline.has_non_finished_requests():
             self._pipeline.step()
@@ -47,7 +50,7 @@ class Model:
         for (format, request), handle in zip(cases, handles, strict=True):
             (output,) = handle.read_all()
             ended = output.generated_ids[-1] in self.info.eos_token_ids
-            text = self._tokenizer.decode(output.generated_ids[: -1 if ended else None])
+            text = self.tokenizer.decode(output.generated_ids[: -1 if ended else None])
             events = events_of(format, text, request, prompt, "stop" if ended else "length")
             answers.append(fold(events))
         return answers
@@ -121,3 +124,28 @@ def test_an_open_thought_is_free_and_cannot_end_the_answer(model):
     (answer,) = model.answer(case, question="Say hi.", tokens=20, opening="<think>\n")
     assert answer.reasoning
     assert (answer.content, answer.finish) in (("", "length"), ("yes", "stop"))
+
+
+@pytest.mark.large
+def test_smollm3_calls_tools_unguided_and_thinks_before_a_schema():
+    model = Model(exported("HuggingFaceTB/SmolLM3-3B", "int4"))
+    format = select_format(model.info)
+    renderer = select_renderer(
+        model.info, model.tokenizer, write_call=format.write_call, allow_typed_markers=False
+    )
+
+    def ask(system, question, **fields):
+        request = chat(messages=(Message("system", system), Message("user", question)), **fields)
+        return model.answer([(format, request)], prompt=renderer.render(request).text, tokens=600)[
+            0
+        ]
+
+    weather = Tool("weather", "The weather in a city.", record(city={"type": "string"}))
+    called = ask("Use the tools. /no_think", "What is the weather in Oslo?", tools=(weather,))
+    assert called.calls == [("weather", {"city": "Oslo"})]
+    assert "<" not in called.content
+
+    schema = Constraint("json_schema", record(sum={"type": "integer"}))
+    summed = ask("Think very briefly. /think", "What is 2 + 3? Reply in JSON.", constraint=schema)
+    assert summed.reasoning
+    assert json.loads(summed.content) == {"sum": 5}
