@@ -60,7 +60,8 @@ class Task:
         self.prefilled = 0
         """Tokens computed on its behalf, rather than found in the cache."""
         self.long = False
-        self.passed_over = 0
+        self.added_at = self.passed_over = 0
+        """In steps."""
 
     @property
     def cached_tokens(self) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import logging
 import os
 import subprocess
 import sys
@@ -14,6 +15,8 @@ import openvino_genai as genai
 
 from ovserve.engine.grammar_trial import MARK, READY, Trial, Verdict, WeightlessModel
 from ovserve.types import RequestError, Status
+
+logger = logging.getLogger(__name__)
 
 _REMEMBERED = 4096
 # XGrammar keeps all that it has compiled, so the process is replaced now and then.
@@ -32,7 +35,7 @@ class GrammarProbe:
         memory_bytes: int = 2**30,
     ) -> None:
         """`tokenizer` is the pipeline's own, which holds its compiled grammars."""
-        self._arguments = str(model_path), str(vocab_size)
+        self._arguments = str(model_path), str(vocab_size), str(os.getpid())
         self._vocab_size = vocab_size
         self._tokenizer = tokenizer
         self._bounds = cpu_seconds, memory_bytes
@@ -93,16 +96,17 @@ class GrammarProbe:
             return self._process
         self._stop()
         with contextlib.suppress(OSError):
-            # It ends when its input does, so it cannot outlive this process for long.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "ovserve.engine.grammar_trial", *self._arguments],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,  # XGrammar's warnings quote the grammar.
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
             )
             if _next_message(self._process) == READY:
                 return self._process
         self._stop()
+        logger.error("The process that tries grammars did not start")
         raise RequestError("The grammar could not be checked.", status=Status.UNAVAILABLE)
 
     def _stop(self) -> None:

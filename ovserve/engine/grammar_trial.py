@@ -16,6 +16,8 @@ import openvino_genai as genai
 import psutil
 from msgspec import Struct
 
+from ovserve.engine.platform_calls import die_with
+
 MARK = b"ovserve:"
 READY = b"ready"
 
@@ -116,7 +118,9 @@ def _send(message: bytes) -> None:
 
 
 def main() -> None:
-    model = WeightlessModel(genai.Tokenizer(sys.argv[1]), int(sys.argv[2]))
+    model_path, vocab_size, worker_pid = sys.argv[1:]
+    die_with(int(worker_pid))
+    model = WeightlessModel(genai.Tokenizer(model_path), int(vocab_size))
     _send(READY)
     for line in sys.stdin.buffer:
         trial = msgspec.json.decode(line, type=Trial)

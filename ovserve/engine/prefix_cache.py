@@ -113,6 +113,9 @@ class PrefixCache:
     def _allocate(self, key: int) -> Block:
         if self._empty:
             block = self._empty.popleft()
+        elif not self._idle:  # Only a model that has drifted can be full, and it must not fail.
+            block = Block()
+            self._least_recent_first[block] = None
         else:
             block = next(block for block in self._least_recent_first if not block.users)
             self._least_recent_first.move_to_end(block)

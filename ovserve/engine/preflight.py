@@ -4,6 +4,7 @@ import logging
 import threading
 from concurrent import futures
 from concurrent.futures import Future
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -26,8 +27,8 @@ class _Pending(Struct):
     fault: Future[str | None] | None = None
     scores: Future[tuple[float, ...]] | None = None
 
-    def unfinished(self) -> list[Future[object]]:
-        return [work for work in (self.fault, self.scores) if work and not work.done()]  # type: ignore[misc]
+    def unfinished(self) -> list[Future[Any]]:
+        return [work for work in (self.fault, self.scores) if work and not work.done()]
 
 
 class Preflight:

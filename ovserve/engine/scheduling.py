@@ -8,8 +8,10 @@ the last in the prefix cache.
 from ovserve.engine.admission import Admission, Limits, Phase, Task
 from ovserve.engine.prefix_cache import PrefixCache
 
-# The share of a step's tokens that long prompts get while others are being served.
-_PACE = 3 / 8
+# The share of a step that a long prompt gets beside streams that it interrupts, and beside
+# requests that only got ahead of it. Small steps cost it time, so it owes the latter less.
+_GENTLE_PACE = 1 / 4
+_BRISK_PACE = 3 / 4
 # The steps in a row for which shorter prompts may pass the oldest one.
 _PATIENCE = 2
 _UNSEEN_TOKEN = -1
@@ -21,15 +23,19 @@ class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self.admission = Admission(limits)
         self._limits = limits
-        self._pace = max(int(limits.batch_tokens * _PACE), limits.block_size)
+        self._gentle_tokens = max(int(limits.batch_tokens * _GENTLE_PACE), limits.block_size)
+        self._brisk_tokens = max(int(limits.batch_tokens * _BRISK_PACE), limits.block_size)
+        self._steps = 0
         self._cache = (
             PrefixCache(limits.blocks, limits.block_size) if limits.prefix_caching else None
         )
         self._prefilling: list[Task] = []
-        self._decoding: dict[Task, None] = {}
+        self._decoding: dict[Task, int] = {}
+        """Each with the step in which it began."""
         self._cancelled: list[Task] = []
 
     def add(self, task: Task) -> None:
+        task.added_at = self._steps
         self.admission.add(task)
 
     def plan(self) -> list[Task]:
@@ -49,6 +55,7 @@ class Scheduler:
 
     def stepped(self) -> None:
         """Work out what the step did, as the pipeline shows nothing until a prompt is done."""
+        self._steps += 1
         room = self._limits.batch_tokens
         for task in self._decoding:
             room -= task.width
@@ -73,7 +80,7 @@ class Scheduler:
         self._prefilling.remove(task)
         if task.end == len(task.tokens):
             task.phase = Phase.DECODE
-            self._decoding[task] = None
+            self._decoding[task] = self._steps
         else:
             task.phase = Phase.WAITING
             self._release(task)
@@ -114,7 +121,7 @@ class Scheduler:
                 # A long prompt would delay the first token of any that shares its step.
                 if self._prefilling and task is not overdue:
                     continue
-                share = min(room, self._pace)
+                share = min(room, self._pace(task))
             end = self._piece_end(task, cached[task], share)
             if end <= cached[task] or self._duplicates(task, cached[task]):
                 continue
@@ -125,9 +132,13 @@ class Scheduler:
             if room <= 0:
                 return
 
+    def _pace(self, task: Task) -> int:
+        interrupts = any(began <= task.added_at for began in self._decoding.values())
+        return self._gentle_tokens if interrupts else self._brisk_tokens
+
     def _is_long(self, task: Task, left: int) -> bool:
         # It stays long to its end, where its tokens cost the most.
-        return left > (self._pace if task.long else self._limits.batch_tokens)
+        return left > (self._gentle_tokens if task.long else self._limits.batch_tokens)
 
     def _piece_end(self, task: Task, cached: int, share: int) -> int:
         length, block_size = len(task.tokens), self._limits.block_size

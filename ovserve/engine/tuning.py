@@ -52,7 +52,7 @@ def choices_for(device: str, capabilities: Sequence[str], threads: int) -> Choic
     return {
         "INFERENCE_PRECISION_HINT": ("f32",) if has_bf16 else (),
         "DYNAMIC_QUANTIZATION_GROUP_SIZE": (0, 32, 64, 128),
-        "KV_CACHE_PRECISION": ("f16", "bf16") if has_bf16 else ("f16",),
+        "KV_CACHE_PRECISION": ("u8", "f16"),
         BATCH_TOKENS: (128, 512),
         "INFERENCE_NUM_THREADS": sorted({threads // 2, threads - 1, threads} - {0}),
     }

@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import os
+from collections.abc import Set
 from pathlib import Path
 
 import msgspec
@@ -32,14 +33,22 @@ class Profile(Struct, frozen=True, kw_only=True):
     tuning: Tuning
 
 
-def processor_defaults(device: str) -> dict[str, str | int]:
-    features = np.show_config(mode="dicts")["SIMD Extensions"].get("found", ())
-    has_vnni = "AVX512_ICL" in features or "AVX512_CLX" in features
-    has_amx = "AVX512_SPR" in features
-    # VNNI multiplies a group of 64 so fast that the usual 32 spends its time on the scales.
-    if device == "CPU" and has_vnni and not has_amx:
-        return {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 64}
-    return {}
+def processor_defaults(device: str, features: Set[str] | None = None) -> dict[str, str | int]:
+    """`features` are NumPy's names for sets of instructions."""
+    if features is None:
+        simd = np.show_config(mode="dicts")["SIMD Extensions"]
+        features = {*simd.get("baseline", ()), *simd.get("found", ())}
+    defaults: dict[str, str | int] = {}
+    # Nothing has been measured with AMX, so there OpenVINO's own choices stand.
+    if device != "CPU" or "AVX512_SPR" in features:
+        return defaults
+    if features & {"X86_V3", "AVX2"}:
+        # Unpacking an 8-bit cache costs these processors more than reading twice the bytes.
+        defaults["KV_CACHE_PRECISION"] = "f16"
+    if features & {"AVX512_ICL", "AVX512_CLX"}:
+        # With VNNI, the usual group of 32 spends much of its time on the scales.
+        defaults["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = 64
+    return defaults
 
 
 def profile_path(config: EngineConfig) -> Path:

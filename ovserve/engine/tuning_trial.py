@@ -55,7 +55,7 @@ _request_ids = itertools.count()
 class Workload(Struct, frozen=True):
     prompt_tokens: int = 512
     streams: int = 16
-    stream_prompt_tokens: int = 32
+    stream_prompt_tokens: int = 128
     steps: int = 12
     text_tokens: int = 512
 
@@ -75,7 +75,8 @@ def _measure_here(config: EngineConfig, workload: Workload, tuning: Tuning) -> M
     properties = processor_defaults(device) | tuning.properties | given_properties(config.options)
     batch_tokens = config.options.max_num_batched_tokens or tuning.batch_tokens
     config = replace(config, options=LlmOptions(device=device, max_num_batched_tokens=batch_tokens))
-    tokens = 4 * (workload.prompt_tokens + workload.text_tokens)
+    tokens = workload.prompt_tokens + workload.text_tokens
+    tokens += workload.streams * workload.stream_prompt_tokens
     blocks = tokens // kv_budget.block_size(config) + 4 * workload.streams
     pipeline = load_pipeline(config, properties, blocks)
 

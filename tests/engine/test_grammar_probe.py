@@ -50,8 +50,9 @@ def test_a_good_grammar_passes_and_is_remembered(probe, structural_tag):
         (tag(type="json_schema", json_schema={"type": "nope"}), 'Unsupported type "nope"'),
         (tag(type="grammar", grammar='root ::= "a" rest\nrest ::= rest'), "no text can go on"),
         (tag(type="json_schema", json_schema={"type": "string", "maxLength": 500}), "needs over"),
+        (tag(type="grammar", grammar="root ::= x\nx ::= x x | [a-z ]"), "needs over"),
     ],
-    ids=["not JSON", "surrogate", "regex", "schema", "dead end", "slow"],
+    ids=["not JSON", "surrogate", "regex", "schema", "dead end", "slow", "ambiguous"],
 )
 def test_a_bad_grammar_gets_a_reason_without_a_path(probe, structural_tag, reason):
     fault = probe.fault(structural_tag).result()
@@ -75,8 +76,9 @@ def test_a_crash_refuses_that_grammar_only():
     assert trial_processes() == others
 
 
-def test_a_probe_that_cannot_start_does_not_blame_the_grammar(tmp_path):
-    broken = GrammarProbe(tmp_path / "missing", VOCAB_SIZE, tokenizer())
+def test_a_probe_that_cannot_start_does_not_blame_the_grammar(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.executable", str(tmp_path / "missing"))
+    broken = GrammarProbe(tiny(), VOCAB_SIZE, tokenizer())
     with pytest.raises(RequestError) as refusal:
         broken.fault(tag(type="regex", pattern="a")).result()
     assert refusal.value.status is Status.UNAVAILABLE

@@ -84,7 +84,9 @@ def test_bad_options_are_load_errors(options, message):
 
 
 def test_the_cache_is_within_its_budget_and_untouched_at_first(tmp_path, caplog):
-    config = replace(engine_config(properties={}, cache_size=2), cache_dir=tmp_path)
+    config = replace(
+        engine_config(properties={"KV_CACHE_PRECISION": "u8"}, cache_size=2), cache_dir=tmp_path
+    )
     save_tuning(config, Tuning(batch_tokens=96))
     before = psutil.Process().memory_info().rss
     with caplog.at_level("INFO"):
@@ -98,7 +100,10 @@ def test_the_cache_is_within_its_budget_and_untouched_at_first(tmp_path, caplog)
 def test_with_eviction_an_answer_can_be_longer_than_the_cache():
     eviction = CacheEviction(start_size=32, recent_size=32, max_cache_size=96)
     config = engine_config(
-        properties={}, cache_size=1, cache_eviction_config=eviction, enable_prefix_caching=True
+        properties={"KV_CACHE_PRECISION": "u8"},
+        cache_size=1,
+        cache_eviction_config=eviction,
+        enable_prefix_caching=True,
     )
     backend = load_continuous(config, memory_share=0.003)
     room = (backend.limits.blocks - 2) * 32

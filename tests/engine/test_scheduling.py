@@ -47,6 +47,7 @@ def test_a_short_prompt_has_the_next_step_to_itself():
     engine.run()
     assert engine.records[short].first_token_at == 256 + 16
     assert engine.records[long].computed == 2000
+    assert engine.step_sizes[2:11] == [1 + 192] * 9
 
 
 def test_streams_keep_moving_while_a_long_prompt_arrives():
@@ -57,7 +58,7 @@ def test_streams_keep_moving_while_a_long_prompt_arrives():
     engine.submit(text(10, 2000), 1)
     engine.run()
     times = engine.records[streams[0]].token_times
-    assert max(later - earlier for earlier, later in pairwise(times)) <= 128
+    assert max(later - earlier for earlier, later in pairwise(times)) <= 4 + 64
 
 
 def test_a_flood_of_short_prompts_does_not_starve_a_long_one():

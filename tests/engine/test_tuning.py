@@ -6,7 +6,13 @@ from msgspec.structs import replace
 
 from ovserve.cli import main
 from ovserve.engine.tuning import BATCH_TOKENS, Measurement, TrialFailed, choices_for, search
-from ovserve.engine.tuning_profile import Tuning, profile_path, save_tuning, saved_tuning
+from ovserve.engine.tuning_profile import (
+    Tuning,
+    processor_defaults,
+    profile_path,
+    save_tuning,
+    saved_tuning,
+)
 from ovserve.engine.tuning_trial import Workload, measure
 from tests.engine.backends import engine_config, tiny
 
@@ -59,6 +65,24 @@ def test_the_choices_suit_the_processor():
     assert choices_for("CPU", ["FP32"], 1)["INFERENCE_PRECISION_HINT"] == ()
     assert choices_for("CPU", ["BF16"], 1)["INFERENCE_NUM_THREADS"] == [1]
     assert "INFERENCE_NUM_THREADS" not in choices_for("GPU.1", [], 8)
+
+
+@pytest.mark.parametrize(
+    ("device", "features", "settings"),
+    [
+        ("CPU", {"X86_V3"}, {"KV_CACHE_PRECISION"}),
+        (
+            "CPU",
+            {"X86_V3", "AVX512_ICL"},
+            {"KV_CACHE_PRECISION", "DYNAMIC_QUANTIZATION_GROUP_SIZE"},
+        ),
+        ("CPU", {"X86_V3", "AVX512_ICL", "AVX512_SPR"}, set()),
+        ("CPU", {"NEON"}, set()),
+        ("GPU", {"X86_V3"}, set()),
+    ],
+)
+def test_the_defaults_follow_the_processors_features(device, features, settings):
+    assert set(processor_defaults(device, features)) == settings
 
 
 @pytest.fixture
