@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ovserve.engine.backend import EngineConfig
 from ovserve.engine.devices import resolve_device
-from ovserve.engine.pipeline import plugin_properties, scheduler_config
+from ovserve.engine.pipeline import given_properties, plugin_properties, scheduler_config
 from ovserve.engine.speculation import MAX_DRAFT_LENGTH, Method
 from ovserve.types import LlmOptions, LoadError, ModelInfo
 
@@ -50,6 +50,12 @@ def speculative_config(method: Method, config: EngineConfig) -> EngineConfig:
     options = config.options
     if options.cache_eviction_config:
         raise LoadError(f"cache_eviction_config cannot be combined with {method.value}.")
+    layers = str(config.model.config.get("layer_types"))
+    if any(kind in layers for kind in ("linear", "mamba", "conv")):
+        raise LoadError(
+            f"A model with recurrent layers cannot use {method.value}: "
+            "their state cannot be wound back past a rejected draft."
+        )
     if options.enable_prefix_caching:
         # A block keeps the hash of the tokens proposed for it, even if they are rejected.
         logger.info("Prefix caching is off for requests that use %s", method.value)
@@ -125,12 +131,7 @@ def _first_difference(model: dict[bytes, int], draft: dict[bytes, int]) -> bytes
 
 
 def _take_prompt_lookup(options: LlmOptions) -> tuple[LlmOptions, bool]:
-    try:
-        properties = json.loads(options.plugin_config.strip() or "{}")
-    except ValueError as error:
-        raise LoadError(f"plugin_config is not valid JSON: {error}.") from error
-    if not isinstance(properties, dict):
-        raise LoadError('plugin_config must be a JSON object, such as {"NUM_STREAMS": 1}.')
+    properties = given_properties(options)
     keys = [key for key in properties if key.lower() == "prompt_lookup"]
     values = {str(properties.pop(key)).lower() for key in keys}
     if not values <= {"true", "false"}:
