@@ -39,6 +39,6 @@ class Backend(Protocol):
         """Whether `step` has anything to do."""
 
     def started(self) -> set[int]:
-        """The jobs that the pipeline has been given, and so could have made it fail."""
+        """The jobs that the pipeline has been given, as against those that wait."""
 
     def stats(self) -> EngineStats: ...
