@@ -68,7 +68,9 @@ def _steps(model: Path) -> Iterator[tuple[str, dict[str, str], list[bytes]]]:
         inputs = [source for _, source in sorted(sources.get(name, {}).items())]
         if kind == "Const":
             offset = int(attributes["offset"])
-            constants[name] = weights[offset : offset + int(attributes["size"])]
+            # An empty constant is stored as one byte.
+            size = 0 if attributes["shape"] == "0" else int(attributes["size"])
+            constants[name] = weights[offset : offset + size]
         elif kind == "Parameter" or carriers.intersection(inputs):
             carriers.add(name)
             yield kind, attributes, [constants[each] for each in inputs if each in constants]

@@ -80,10 +80,10 @@ def _block(role: str, kind: str, payload: str, name: str = "") -> str:
 def _blocks(message: Message) -> Iterator[str]:
     if message.role not in _ROLES:
         raise RequestError(f"Inkling models have no role {message.role!r}.", param="messages")
-    parts = (message.content,) if isinstance(message.content, str) else message.content
     if message.role == "tool":
-        yield _block("tool", _TEXT, "".join(parts), message.name or "")
+        yield _block("tool", _TEXT, message.text, message.name or "")
         return
+    parts = (message.content,) if isinstance(message.content, str) else message.content
     if message.reasoning:
         yield _block(message.role, _THINKING, message.reasoning)
     yield from (_block(message.role, _TEXT, part) for part in parts if part)

@@ -5,7 +5,7 @@ Each keeps all of the text. `rewrites` lists them in the order in which they app
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import groupby, takewhile
+from itertools import count, groupby, takewhile
 
 from msgspec.structs import replace
 
@@ -24,11 +24,13 @@ CallWriter = Callable[[ToolCall], str]
 
 def rewrites(write_call: CallWriter | None) -> list[Rewrite]:
     return [
+        developer_as_system,
         merge_opening_instructions,
         late_instructions_as_user,
         complete_tools,
         name_results,
-        shorten_call_ids,
+        partial(renumber_calls, pattern="functions.{name}:{number}"),  # Kimi shows only the id.
+        partial(renumber_calls, pattern="call{number:05}"),  # Mistral wants nine characters.
         text_before_calls,
         one_call_per_turn,
         partial(calls_as_text, write_call=write_call or _hermes_call),
@@ -83,21 +85,17 @@ def name_results(conversation: Conversation) -> Conversation:
     return _with(conversation, messages)
 
 
-def shorten_call_ids(conversation: Conversation) -> Conversation:
-    """Mistral's templates insist on nine letters or digits."""
+def renumber_calls(conversation: Conversation, pattern: str) -> Conversation:
+    numbers = count()
     ids: dict[str | None, str] = {}
-
-    def short(call_id: str | None) -> str:
-        return ids.setdefault(call_id, f"call{len(ids):05}")
-
-    messages = (
-        replace(
-            message,
-            tool_calls=tuple(replace(call, id=short(call.id)) for call in message.tool_calls),
-            tool_call_id=short(message.tool_call_id) if message.role == "tool" else None,
-        )
-        for message in conversation.messages
-    )
+    messages = []
+    for message in conversation.messages:
+        calls = []
+        for call in message.tool_calls:
+            ids[call.id] = pattern.format(name=call.name, number=next(numbers))
+            calls.append(replace(call, id=ids[call.id]))
+        call_id = ids.get(message.tool_call_id, message.tool_call_id)
+        messages.append(replace(message, tool_calls=tuple(calls), tool_call_id=call_id))
     return _with(conversation, messages)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from jinja2 import TemplateError, TemplateSyntaxError
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ovserve.chat.renderers import budget
 from ovserve.chat.renderers.conversation import Conversation, declaration, parse_arguments
@@ -27,7 +28,11 @@ class RefusalError(RequestError):
 class _Shapes(Struct, frozen=True):
     parts: bool = False
     """Content is a list of text parts, not a string."""
-    parsed_arguments: bool = True
+    listed_tools: bool = False
+    """No tools are an empty list, not `None`."""
+    blank_reasoning: bool = False
+    """An answer without reasoning has an empty one."""
+    string_arguments: bool = False
     null_content: bool = False
     """A message that only calls tools has `None` as its content, not an empty string."""
 
@@ -61,10 +66,11 @@ class ChatTemplate:
     def _render(
         self, conversation: Conversation, variables: Mapping[str, Any], shapes: _Shapes
     ) -> str:
+        tools = [declaration(tool) for tool in conversation.tools]
         context = {
             **variables,
             "messages": [_message(message, shapes) for message in conversation.messages],
-            "tools": [declaration(tool) for tool in conversation.tools] or None,
+            "tools": tools if tools or shapes.listed_tools else None,
             "documents": list(conversation.documents) or None,
         }
         try:
@@ -78,12 +84,16 @@ class ChatTemplate:
             ) from None
 
     def _find_shapes(self) -> _Shapes:
-        parts = not self._shows(_QUESTION, _Shapes()) and self._shows(_QUESTION, _Shapes(True))
-        for null_content, parsed in product((False, True), (True, False)):
-            shapes = _Shapes(parts, parsed, null_content)
-            if self._shows(_CALL, shapes):
-                return shapes
-        return _Shapes(parts)
+        shapes = self._adjusted(_Shapes(), _CHAT, "parts", "listed_tools", "blank_reasoning")
+        return self._adjusted(shapes, _CALL, "null_content", "string_arguments")
+
+    def _adjusted(self, shapes: _Shapes, probe: Conversation, *switches: str) -> _Shapes:
+        """The first setting of the switches in which the probe is shown."""
+        for values in product((False, True), repeat=len(switches)):
+            candidate = replace(shapes, **dict(zip(switches, values, strict=True)))
+            if self._shows(probe, candidate):
+                return candidate
+        return shapes
 
     def _shows(self, probe: Conversation, shapes: _Shapes) -> bool:
         """Whether the probe's word comes out, and not as part of a printed Python value."""
@@ -96,7 +106,9 @@ class ChatTemplate:
 
 cached_template = lru_cache(maxsize=8)(ChatTemplate)
 
-_QUESTION = Conversation((Message("user", "aardvark"),))
+_CHAT = Conversation(
+    (Message("user", "Hello"), Message("assistant", "Hi"), Message("user", "aardvark"))
+)
 _CALL = Conversation(
     (
         Message("user", "Hello"),
@@ -121,7 +133,7 @@ def _message(message: Message, shapes: _Shapes) -> dict[str, Any]:
     text = message.text
     content = [{"type": "text", "text": text}] if shapes.parts else text
     fields: dict[str, Any] = {"role": message.role, "content": content}
-    if message.reasoning:
+    if message.reasoning or (shapes.blank_reasoning and message.role == "assistant"):
         fields |= dict.fromkeys(_REASONING_KEYS, message.reasoning)
     if message.tool_calls:
         fields["tool_calls"] = [_call(call, shapes) for call in message.tool_calls]
@@ -135,7 +147,7 @@ def _message(message: Message, shapes: _Shapes) -> dict[str, Any]:
 
 
 def _call(call: ToolCall, shapes: _Shapes) -> dict[str, Any]:
-    parsed = parse_arguments(call.arguments) if shapes.parsed_arguments else None
+    parsed = None if shapes.string_arguments else parse_arguments(call.arguments)
     arguments = call.arguments if parsed is None else parsed
     function = {"name": call.name, "arguments": arguments}
     return {"id": call.id, "type": "function", "function": function}

@@ -80,9 +80,10 @@ class _Wedger:
 
     def _call(self, call: ToolCall) -> ToolCall:
         # JSON escapes can hide a marker until a template decodes them.
-        parsed = parse_arguments(call.arguments)
-        wedged = self.value(parsed)
-        arguments = self.value(call.arguments) if wedged == parsed else to_json(wedged)
+        wedged = self.value(parse_arguments(call.arguments))
+        arguments = self.value(call.arguments)
+        if wedged is not None and parse_arguments(arguments) != wedged:
+            arguments = to_json(wedged)
         return ToolCall(self.value(call.id), self.value(call.name), arguments)
 
     def _text(self, text: str, markers: Markers) -> str:
