@@ -98,12 +98,6 @@ def _sampling(model: ChatModel, request: Request, prompt_tokens: int) -> Samplin
             f"best_of is {sampling.beams}; the limit is {model.options.best_of_limit}.",
             param="best_of",
         )
-    if sampling.prompt_logprobs and model.options.enable_prefix_caching:
-        raise RequestError(
-            "echo with logprobs needs a graph with enable_prefix_caching: false, since the engine "
-            "has no log-probabilities for cached tokens.",
-            param="echo",
-        )
 
     stop_token_ids = set(sampling.stop_token_ids)
     if not sampling.ignore_eos:

@@ -21,6 +21,8 @@ WITHOUT_EFFECT = {
     "rest_workers": "one event loop serves every connection",
     "grpc_workers": "one event loop serves every connection",
     "grpc_max_threads": "one event loop serves every connection",
+    "grpc_memory_quota": "--max_body_bytes bounds each message",
+    "custom_node_resources_cleaner_interval_seconds": "a node is unloaded with its graph",
     "metrics_list": "/metrics always has every metric",
     "verbose_response": "use --log_level TRACE, or the render routes",
     "allowed_local_media_path": "images and audio are refused",
