@@ -64,7 +64,7 @@ def test_a_real_template_is_detected_and_its_call_is_read(name, family):
     reply = {"role": "assistant", "content": "", "tool_calls": [call]}
     whole = render(source, [question, reply]).partition("QUESTION")[2]
     prompt = render(source, [question], add_generation_prompt=True).partition("QUESTION")[2]
-    shared = os.path.commonprefix([whole, prompt])
+    shared = os.path.commonprefix([whole, prompt])  # noqa: RUF071  (text, not paths)
     if shared.rfind("<") > shared.rfind(">"):
         shared = shared.rpartition("<")[0]
     output = whole.removeprefix(shared).partition("<|eot_id|>")[0].partition("<|eom_id|>")[0]
