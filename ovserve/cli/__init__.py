@@ -12,7 +12,11 @@ from ovserve.cli.model_flags import ovms_command
 from ovserve.graph import GraphError
 from ovserve.types import LoadError
 
-COMMANDS = ("serve", "check", "graph", "export", "pull", "add", "list", "remove", "devices", "tune")
+COMMANDS = (
+    *("serve", "chat", "check", "graph"),
+    *("export", "pull", "add", "list", "remove"),
+    *("devices", "tune", "bench"),
+)
 INTERRUPTED = 130
 
 
