@@ -78,10 +78,11 @@ def read_system(value: Any) -> Iterator[Message]:
 def read_turn(value: Any, where: str) -> Iterator[Message]:
     """At least one message. An assistant's blocks come one by one, for the caller to join."""
     turn = read(value, _Turn, where)
-    if isinstance(turn.content, str) or not turn.content:
-        yield Message(turn.role, "".join(turn.content))
+    content = turn.content or ""
+    if isinstance(content, str):
+        yield Message(turn.role, content)
         return
-    blocks = each(turn.content, f"{where}.content")
+    blocks = each(content, f"{where}.content")
     if turn.role == "assistant":
         yield from (_read_assistant_block(*block) for block in blocks)
         return

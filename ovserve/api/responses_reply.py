@@ -58,10 +58,12 @@ class ResponsesWriter(BlockWriter):
         self._tokens = []
         offer = self._offers.get(call.name)
         if offer and offer.custom:
-            kind, field, text = "custom_tool_call", "input", _custom_input(call.arguments)
+            prefix, kind, field = "ctc", "custom_tool_call", "input"
+            text = _custom_input(call.arguments)
         else:
-            kind, field, text = "function_call", "arguments", call.arguments
-        item_id = self._item_id("ctc" if field == "input" else "fc")
+            prefix, kind, field = "fc", "function_call", "arguments"
+            text = call.arguments
+        item_id = self._item_id(prefix)
         name = offer.name if offer else call.name
         item = {"id": item_id, "type": kind, "call_id": call.id, "name": name}
         if offer and offer.namespace:

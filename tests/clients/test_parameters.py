@@ -8,6 +8,9 @@ import openai
 import pydantic
 import pytest
 
+# The openai SDK marks its completions route as deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 COUNT = "1, 2, 3, 4,"
 STORY = "Once upon a time"
 
