@@ -10,6 +10,7 @@ from msgspec import Struct
 
 _BYTE_TOKEN = re.compile(rb"<0x([0-9A-F]{2})>")
 _METASPACE = "▁".encode()
+_TIDYING = b"(?| (["  # How the pattern of clean_up_tokenization_spaces starts.
 
 
 class Vocabulary(Struct, frozen=True):
@@ -22,7 +23,7 @@ class Vocabulary(Struct, frozen=True):
 def read_vocabulary(detokenizer: Path) -> Vocabulary | None:
     """None unless every step of the detokenizer is one that `Vocabulary` describes exactly."""
     pieces: list[bytes] = []
-    joined = strips_space = validated = False
+    joined = strips_space = validated = has_byte_tokens = False
     for kind, attributes, constants in _steps(detokenizer):
         if kind in ("Parameter", "Convert", "StringTensorPack", "Result"):
             continue
@@ -35,12 +36,18 @@ def read_vocabulary(detokenizer: Path) -> Vocabulary | None:
             validated = True
         elif kind == "ByteFallback" and not joined:
             pieces = [_as_byte(piece) for piece in pieces]
+            has_byte_tokens = True
         elif kind == "RegexNormalization" and not joined and constants == [_METASPACE, b" "]:
             pieces = [piece.replace(_METASPACE, b" ") for piece in pieces]
         elif kind == "RegexNormalization" and constants == [b"^ ", b""]:
             if strips_space or not joined:
                 return None
             strips_space = True
+        elif kind == "RegexNormalization" and constants[0].startswith(_TIDYING):
+            # With byte-level BPE it only corrupts text ("cd .." becomes "cd.."), and transformers
+            # has stopped applying it. Older exports still hold it.
+            if strips_space or not joined or has_byte_tokens:
+                return None
         else:
             return None
     return Vocabulary(pieces, strips_space) if pieces and validated else None

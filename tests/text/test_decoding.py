@@ -3,6 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ovserve.text.decoding import ByteDecoder, StreamerDecoder
+from ovserve.text.tokenizer import Tokenizer
+from tests.text.tokenizers import byte_level
 
 # Every class of byte in UTF-8, with the edges of overlong forms and surrogates.
 EDGE_BYTES = b"a \n\x80\x8f\x90\x9f\xa0\xbf\xc0\xc2\xe0\xe2\xed\xef\xf0\xf4\xf5\xf8\xff"
@@ -50,6 +52,11 @@ def test_any_tokens_decode_as_genai_decodes_them(
 def test_the_whole_vocabulary_decodes_as_genai_decodes_it(tokenizers, references, infos):
     ids = list(range(infos["bytes"].vocab_size))
     assert tokenizers["bytes"].decode(ids) == references["bytes"].decode(ids, False)
+
+
+def test_byte_level_text_is_never_tidied(tmp_path):
+    tokenizer = Tokenizer(byte_level(tmp_path, {"<s>": 300}, tidies_spaces=True))
+    assert "".join(streamed(tokenizer, tokenizer.encode("cd .. ; a ? b"))) == "cd .. ; a ? b"
 
 
 def test_text_comes_with_its_token(tokenizers):

@@ -19,7 +19,7 @@ O200K_WORDS = "|".join(
 FEW_PIECES = [*(bytes([value]) for value in range(256)), b"in", b" t"]
 
 
-def byte_level(folder, markers, pieces=FEW_PIECES, **info):
+def byte_level(folder, markers, pieces=FEW_PIECES, *, tidies_spaces=False, **info):
     """`pieces` are in order of rank. `markers` maps each added token to its id."""
     ranks = {piece: rank for rank, piece in enumerate(pieces)}
     merges = [
@@ -32,7 +32,8 @@ def byte_level(folder, markers, pieces=FEW_PIECES, **info):
         steps.RegexSplitStep(O200K_WORDS, behaviour="isolate"),
         steps.BPETokenizationStep(list(pieces), merges, added_tokens=dict(markers)),
     ]
-    return _saved(folder, markers, encoding, [], [steps.FuseStep()], info)
+    tidying = [steps.RegexDecodingStep.clean_up_tokenization_spaces()] if tidies_spaces else []
+    return _saved(folder, markers, encoding, [], [steps.FuseStep(), *tidying], info)
 
 
 def sentencepiece(folder, *, tidies_spaces=False, **info):

@@ -120,9 +120,10 @@ def _union_member(label: str, schema: Schema, indent: str) -> Iterator[str]:
     if "default" in schema:
         yield f"{indent}// {_default(schema)}"
     yield f"{indent}{label}:"
-    for variant in schema["oneOf"]:
+    for index, variant in enumerate(schema["oneOf"]):
         own = _get(variant, "description", str)
-        yield _variant(variant, indent, "" if own == description else own)
+        covered = description and (index == 0 or own == description)
+        yield _variant(variant, indent, "" if covered else own)
     yield f"{indent},"
 
 
