@@ -52,13 +52,11 @@ class Sum(pydantic.BaseModel):
 def test_thinking_comes_before_a_schema_bound_answer(agent_server):
     reply = agent_server.openai().chat.completions.parse(
         model="agent",
-        messages=[
-            {"role": "system", "content": "Think for one sentence only. Answer in JSON."},
-            {"role": "user", "content": "What is the total of 2 and 3?"},
-        ],
+        # No system message: given one, this model leaves its thought empty.
+        messages=[{"role": "user", "content": "What is 2 + 3? Think very briefly."}],
         response_format=Sum,
         temperature=0,
-        max_tokens=600,
+        max_tokens=1000,
     )
     message = reply.choices[0].message
     assert message.parsed == Sum(total=5)
