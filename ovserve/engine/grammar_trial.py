@@ -63,7 +63,12 @@ class WeightlessModel:
             model = ov.Model([logits], [input_ids, mask, beams])
             ov.save_model(model, Path(folder, "openvino_model.xml"), compress_to_fp16=False)
             self._pipeline = genai.LLMPipeline(
-                folder, tokenizer, "CPU", ATTENTION_BACKEND="SDPA", INFERENCE_NUM_THREADS=1
+                folder,
+                tokenizer,
+                "CPU",
+                ATTENTION_BACKEND="SDPA",
+                INFERENCE_NUM_THREADS=1,
+                ENABLE_CPU_PINNING=False,
             )
 
     def generate(self, structural_tag: str, max_tokens: int) -> list[int]:

@@ -2,6 +2,7 @@
 
 import itertools
 import multiprocessing
+import os
 import statistics
 import time
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from msgspec.structs import replace
 from ovserve.engine import kv_budget
 from ovserve.engine.backend import EngineConfig
 from ovserve.engine.pipeline import given_properties, load_pipeline
+from ovserve.engine.platform_calls import die_with
 from ovserve.engine.scoring import prompt_logprobs
 from ovserve.engine.tuning import Measurement, TrialFailed
 from ovserve.engine.tuning_profile import Tuning, processor_defaults
@@ -61,7 +63,8 @@ class Workload(Struct, frozen=True):
 
 
 def measure(config: EngineConfig, workload: Workload, tuning: Tuning) -> Measurement:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, die_with, (os.getpid(),)) as process:
         try:
             return process.submit(_measure_here, config, workload, tuning).result()
         except BrokenProcessPool as error:
