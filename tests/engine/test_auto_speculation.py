@@ -72,13 +72,16 @@ def test_what_speculation_cannot_run_runs_plain(backend, monkeypatch, sampling):
 
 
 def test_a_request_may_set_its_own_draft(backend):
-    assert drafted_for(backend, ask(OPEN, num_assistant_tokens=3)) > 0
+    before = backend.stats().drafted_tokens
+    answer = run(backend, ask(OPEN, num_assistant_tokens=3))
+    assert answer.tokens == expected(ask(OPEN)).tokens
+    assert backend.stats().drafted_tokens - before == 3 * (len(answer.batches) - 1)
     with pytest.raises(RequestError, match="min_tokens"):
         backend.submit(0, ask(OPEN, num_assistant_tokens=3, min_tokens=2))
 
 
 def test_cancelling_reaches_both_pipelines(backend):
-    backend.submit(0, ask(OPEN, max_tokens=500))
+    backend.submit(0, ask(OPEN, max_tokens=500, min_tokens=1))  # which keeps it plain
     backend.submit(1, ask(OPEN, max_tokens=500, num_assistant_tokens=2))
     answers = {}
     while len(answers) < 2:
