@@ -11,6 +11,9 @@ from ovserve.api.completions_reply import CompletionWriter
 from ovserve.api.completions_request import parse_completion
 from ovserve.api.errors import anthropic_error, openai_error, responses_error
 from ovserve.api.fields import invalid
+from ovserve.api.kserve.inference import kserve_error
+from ovserve.api.kserve.text_reply import TensorWriter
+from ovserve.api.kserve.text_request import parse_inference
 from ovserve.api.messages_reply import MessagesWriter, count_reply
 from ovserve.api.messages_request import parse_messages
 from ovserve.api.responses_reply import ResponsesWriter
@@ -46,6 +49,7 @@ _DIALECTS = {
     ),
     "tokenize": Dialect(tokens.parse_tokenize, prepared=tokens.tokenize_reply),
     "detokenize": Dialect(tokens.parse_detokenize, prepared=tokens.detokenize_reply),
+    "kserve/infer": Dialect(parse_inference, TensorWriter, error=kserve_error),
 }
 
 OPERATIONS = (

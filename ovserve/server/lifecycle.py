@@ -9,6 +9,7 @@ from typing import Any
 
 from ovserve.server.catalog import Catalog
 from ovserve.server.front import Front
+from ovserve.server.grpc import app as grpc
 from ovserve.server.options import ServerOptions
 from ovserve.server.rest import app as rest
 from ovserve.store import fetching
@@ -28,6 +29,8 @@ async def serve(catalog: Catalog, options: ServerOptions, on_ready: Callable[[],
         # Listening comes first: a taken port fails at once, and probes are answered during a load.
         if options.rest_port:
             await stack.enter_async_context(rest.listen(front))
+        if options.grpc_port:
+            await stack.enter_async_context(grpc.listen(front))
         stack.push_async_callback(catalog.close)
         stack.callback(fetching.abort)
 

@@ -3,11 +3,14 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
 from typing import Self
 
 from ovserve.engine.interface import EngineStats, Service
 from ovserve.graph import Graph, NodeError, NodeTiming, Plan, Run
 from ovserve.server.exchange import Exchange
+from ovserve.server.ports import check_servable, takes_payloads
+from ovserve.server.tensor_run import TensorRun
 from ovserve.types import LoadError, Payload, Reply, RequestError, Settings, Status
 
 logger = logging.getLogger(__name__)
@@ -28,6 +31,7 @@ class Servable:
 
     @classmethod
     async def load(cls, plan: Plan, settings: Settings) -> Self:
+        check_servable(plan)
         try:
             return cls(plan, await Graph.load(plan, ambient=[settings]))
         except NodeError as error:
@@ -48,19 +52,23 @@ class Servable:
         return {name: service.stats() for name, service in self._services.items()}
 
     async def run(self, payload: Payload, exchange: Exchange) -> AsyncGenerator[Reply]:
-        """Yields at least one reply, or raises `RequestError`. Closing it cancels the run."""
+        """Yields at least one reply, or raises `RequestError`. Closing it cancels the run.
+
+        Only a stream of tensors may have no reply.
+        """
+        tensors = None if takes_payloads(self.plan) else TensorRun(self.plan, payload)
         with exchange.running() as observer:
-            run = self._graph.start(observer=observer)
+            run = self._graph.start(tensors.side_packets if tensors else None, observer)
             self._runs.add(run)
             self._idle.clear()
-            answered = False
+            replies = tensors.replies(run, exchange) if tensors else self._replies(run, payload)
+            answered = tensors is not None
             try:
-                await run.send(self.plan.inputs[0].name, payload)
-                run.close_inputs()
-                async for packet in run:
-                    answered = True
-                    exchange.replied(packet.value)
-                    yield packet.value
+                async with aclosing(replies):
+                    async for reply in replies:
+                        answered = True
+                        exchange.replied(reply)
+                        yield reply
             except NodeError as error:
                 raise _for_client(error, exchange.id) from error
             finally:
@@ -85,6 +93,12 @@ class Servable:
         """Wait for the runs in progress, then unload the graph."""
         await self._idle.wait()
         await self._graph.close()
+
+    async def _replies(self, run: Run, payload: Payload) -> AsyncGenerator[Reply]:
+        await run.send(self.plan.inputs[0].name, payload)
+        run.close_inputs()
+        async for packet in run:
+            yield packet.value
 
 
 def _for_client(error: NodeError, request_id: str) -> RequestError:

@@ -1,6 +1,5 @@
 """Puts the routes together, behind the checks and the error handling that they share."""
 
-import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -8,11 +7,13 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from ovserve import api
+from ovserve.api.kserve.inference import OPERATION
 from ovserve.server.front import Front
-from ovserve.server.options import ServerOptions
-from ovserve.server.rest import dialects, management
+from ovserve.server.kserve import METADATA
+from ovserve.server.rest import console, dialects, kserve, management
 from ovserve.server.rest.delivery import end_events_with
 from ovserve.server.rest.keys import EXCHANGE, FRONT
+from ovserve.server.tls import tls_context
 from ovserve.types import LoadError, RequestError, Status
 
 RETRY_AFTER_SECONDS = 1
@@ -24,7 +25,8 @@ async def listen(front: Front) -> AsyncIterator[None]:
     options = front.options
     app = web.Application(middlewares=[_guard], client_max_size=options.max_body_bytes)
     app[FRONT] = front
-    app.add_routes([*dialects.routes(), *management.routes()])
+    app.add_routes([*dialects.routes(), *kserve.routes(), *management.routes()])
+    app.add_routes(console.routes())
     app.on_response_prepare.append(_add_headers)
     runner = web.AppRunner(
         app,
@@ -36,7 +38,7 @@ async def listen(front: Front) -> AsyncIterator[None]:
     await runner.setup()
     try:
         address, port = options.rest_bind_address, options.rest_port
-        site = web.TCPSite(runner, address, port, ssl_context=_tls(options), backlog=1024)
+        site = web.TCPSite(runner, address, port, ssl_context=tls_context(options), backlog=1024)
         try:
             await site.start()
         except OSError as error:
@@ -48,21 +50,12 @@ async def listen(front: Front) -> AsyncIterator[None]:
         await runner.cleanup()
 
 
-def _tls(options: ServerOptions) -> ssl.SSLContext | None:
-    if not options.tls_certificate:
-        return None
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    try:
-        context.load_cert_chain(options.tls_certificate, options.tls_key)
-    except OSError as error:
-        raise LoadError(f"Cannot use the TLS certificate and key: {error}") from error
-    return context
-
-
 @web.middleware
 async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-    if request.match_info.handler in HEALTH_CHECKS:
+    if request.match_info.handler in (*HEALTH_CHECKS, *console.STATIC_HANDLERS):
         return await handler(request)
+    if request.match_info.handler in console.POLLED_HANDLERS:
+        return await _answer_poll(request, handler)
     front = request.app[FRONT]
     exchange = request[EXCHANGE] = front.exchange("REST", _operation(request), request.headers)
     try:
@@ -77,7 +70,20 @@ async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         return await _answer_error(request, exchange.operation, error)
 
 
+async def _answer_poll(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Checked like any request, but with no exchange, whose lines would flood the log."""
+    access = request.app[FRONT].options.access
+    try:
+        access.check_origin(request.headers.get("Origin"), request.host)
+        access.check_key(request.headers)
+        return await handler(request)
+    except RequestError as error:
+        return await _answer_error(request, _operation(request), error)
+
+
 def _operation(request: web.Request) -> str:
+    if request.path.split("/")[1:2] == ["v2"]:
+        return OPERATION if request.method == "POST" else METADATA
     prefix = next((each for each in dialects.PREFIXES if request.path.startswith(each)), "/")
     return request.path.removeprefix(prefix)[:200]
 
@@ -89,7 +95,7 @@ def _check_route(request: web.Request) -> None:
         raise RequestError(f"This endpoint takes {methods}.", status=Status.WRONG_METHOD)
     if miss:
         paths = (resource.canonical for resource in request.app.router.resources())
-        known = dict.fromkeys(path for path in paths if not path.startswith("/v3/"))
+        known = dict.fromkeys(path for path in paths if not path.startswith(("/v3/", "/console/")))
         raise RequestError(
             f"Unknown endpoint {request.path[:200]!r}. Known, with /v3/ or /v3/v1/ also standing "
             f"for /v1/ on the models' routes: {', '.join(known)}.",
@@ -101,6 +107,7 @@ def _check_route(request: web.Request) -> None:
 async def _answer_error(
     request: web.Request, operation: str, error: RequestError
 ) -> web.StreamResponse:
+    operation = OPERATION if operation == METADATA else operation  # KServe has one form of error.
     if stream := await end_events_with(request, api.error_reply(operation, error, streaming=True)):
         return stream
     response = web.json_response(body=api.error_reply(operation, error).body, status=error.status)

@@ -1,0 +1,134 @@
+"""A language model's outputs. Each has one row for each choice, and a stream sends what is new."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from msgspec.structs import asdict
+
+from ovserve.api.fields import Json
+from ovserve.api.kserve.inference import LAST, Port
+from ovserve.api.kserve.tensors import bytes_tensor, from_array
+from ovserve.api.openai_reply import Draft
+from ovserve.api.writing import Outcome, encode, logprob_of
+from ovserve.types import (
+    Event,
+    Prompt,
+    Reasoning,
+    Reply,
+    Start,
+    Tensor,
+    Text,
+    Token,
+    Tokens,
+    ToolCall,
+)
+
+OUTPUTS = (
+    *(
+        Port(name, "BYTES", (-1,))
+        for name in ("text_output", "reasoning_output", "tool_calls", "finish_reason", "logprobs")
+    ),
+    Port("output_ids", "INT32", (-1, -1)),
+    Port("cumulative_logprob", "FP32", (-1,)),
+    Port("num_input_tokens", "UINT32", (1,)),
+    Port("num_output_tokens", "UINT32", (-1,)),
+)
+TOKEN_OUTPUTS = frozenset({"output_ids", "logprobs", "cumulative_logprob"})
+PADDING = -1
+_UNFINISHED = b"None"
+"""Triton's word."""
+
+
+class TensorWriter:
+    def __init__(self, prompt: Prompt) -> None:
+        request = prompt.request
+        self._outputs: list[str] = request.call.fields["outputs"]
+        self._outcome = Outcome(prompt)
+        self._drafts = [Draft() for _ in range(request.n)]
+        self._logprob_sums = [0.0] * request.n
+        scored = request.sampling.get("prompt_logprobs")
+        self._token_counts = [-len(prompt.inputs[0].token_ids) if scored else 0] * request.n
+        self._parameters: Json = {}
+
+    def write(self, event: Event) -> Sequence[Reply]:
+        return (self._send(last=False),) if self._gather(event) else ()
+
+    def close(self) -> Sequence[Reply]:
+        return (self.complete(()),)
+
+    def complete(self, events: Iterable[Event]) -> Reply:
+        for event in events:
+            self._gather(event)
+        self._parameters = asdict(self._outcome.usage)
+        return self._send(last=True)
+
+    def _gather(self, event: Event) -> bool:
+        """Add the event to its draft, and say whether it changed an output that is wanted."""
+        self._outcome.note(event)
+        match event:
+            case Start():
+                self._parameters = asdict(event)
+            case Text(text, choice) if text:
+                self._drafts[choice].text.append(text)
+                return "text_output" in self._outputs
+            case Reasoning(text, choice) if text:
+                self._drafts[choice].reasoning.append(text)
+                return "reasoning_output" in self._outputs
+            case ToolCall():
+                self._drafts[event.choice].calls.append(event)
+                return "tool_calls" in self._outputs
+            case Tokens(tokens, choice):
+                self._drafts[choice].tokens += tokens
+                self._token_counts[choice] += len(tokens)
+                self._logprob_sums[choice] += sum(logprob_of(token) or 0 for token in tokens)
+                return not TOKEN_OUTPUTS.isdisjoint(self._outputs)
+        return False
+
+    def _send(self, *, last: bool) -> Reply:
+        tensors = tuple(self._tensor(name, last) for name in self._outputs)
+        body = encode(self._parameters) if self._parameters else b""
+        self._drafts, self._parameters = [Draft() for _ in self._drafts], {}
+        return Reply(body, LAST if last else "", tensors)
+
+    def _tensor(self, name: str, last: bool) -> Tensor:
+        usage = self._outcome.usage
+        match name:
+            case "output_ids":
+                width = max(len(draft.tokens) for draft in self._drafts)
+                rows = np.full((len(self._drafts), width), PADDING, np.int32)
+                for row, draft in zip(rows, self._drafts, strict=True):
+                    row[: len(draft.tokens)] = [token.id for token in draft.tokens]
+                return from_array(name, rows)
+            case "cumulative_logprob":
+                return from_array(name, np.array(self._logprob_sums, np.float32))
+            case "num_input_tokens":
+                return from_array(name, np.array([usage.prompt_tokens], np.uint32))
+            case "num_output_tokens":
+                # Clients add up the messages, so the count may come all at the end.
+                counts = self._token_counts if len(self._drafts) > 1 else [usage.completion_tokens]
+                return from_array(name, np.array([max(n, 0) * last for n in counts], np.uint32))
+        return bytes_tensor(name, [self._element(name, i, last) for i in range(len(self._drafts))])
+
+    def _element(self, name: str, choice: int, last: bool) -> bytes:
+        draft = self._drafts[choice]
+        match name:
+            case "text_output":
+                return "".join(draft.text).encode()
+            case "reasoning_output":
+                return "".join(draft.reasoning).encode()
+            case "tool_calls":
+                return encode([_call_entry(call) for call in draft.calls])
+            case "logprobs":
+                return encode([_logprob_entry(token) for token in draft.tokens])
+        return self._outcome.finish(choice).reason.encode() if last else _UNFINISHED
+
+
+def _call_entry(call: ToolCall) -> Json:
+    """OpenAI's form, so that it can go back into `messages` as it is."""
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _logprob_entry(token: Token) -> Json:
+    text = token.piece.decode(errors="replace")
+    return {str(token.id): {"logprob": logprob_of(token), "rank": None, "decoded_token": text}}

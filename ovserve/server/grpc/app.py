@@ -1,0 +1,69 @@
+"""Puts the services together, and listens."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import grpc
+
+from ovserve.protos.kserve import SERVICE
+from ovserve.server.front import Front
+from ovserve.server.grpc import inference, standard
+from ovserve.server.grpc.rpc import method
+from ovserve.server.options import ServerOptions
+from ovserve.server.tls import tls_context
+from ovserve.types import LoadError
+
+_SERVICES = {
+    SERVICE: inference.METHODS,
+    standard.HEALTH: {"Check": standard.check, "Watch": standard.watch},
+    **{name: {"ServerReflectionInfo": standard.reflect} for name in standard.REFLECTION},
+}
+_LAST_WORDS_SECONDS = 1
+"""The graphs have drained by now, and the errors of aborted runs are on their way."""
+
+
+@asynccontextmanager
+async def listen(front: Front) -> AsyncIterator[None]:
+    handlers = [
+        grpc.method_handlers_generic_handler(
+            service, {name: method(front, serve) for name, serve in methods.items()}
+        )
+        for service, methods in _SERVICES.items()
+    ]
+    server = grpc.aio.server(handlers=handlers, options=_channel_options(front.options))
+    _bind(server, front.options)
+    await server.start()
+    try:
+        yield
+    finally:
+        await server.stop(_LAST_WORDS_SECONDS)
+
+
+def _channel_options(options: ServerOptions) -> list[tuple[str, int]]:
+    largest = 2**31 - 1
+    patience = min(int(options.client_timeout * 1000), largest)
+    return [
+        ("grpc.so_reuseport", 0),  # Else a second server would share the port without a word.
+        ("grpc.max_receive_message_length", min(options.max_body_bytes, largest)),
+        ("grpc.server_handshake_timeout_ms", patience),
+        # Pings find a client that vanished, and clients may ping to find out the same of us.
+        ("grpc.keepalive_time_ms", 60_000),
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    ]
+
+
+def _bind(server: grpc.aio.Server, options: ServerOptions) -> None:
+    host = options.grpc_bind_address
+    address = f"[{host}]:{options.grpc_port}" if ":" in host else f"{host}:{options.grpc_port}"
+    try:
+        if tls_context(options) and options.tls_key and options.tls_certificate:
+            pair = options.tls_key.read_bytes(), options.tls_certificate.read_bytes()
+            server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+        else:
+            server.add_insecure_port(address)
+    except RuntimeError as error:
+        raise LoadError(
+            f"Cannot listen on {address} (it is taken, or not this machine's). "
+            "Choose another --port, or --port 0 for no gRPC."
+        ) from error

@@ -1,0 +1,62 @@
+"""The calls of KServe's service."""
+
+from collections.abc import Awaitable, Callable
+
+from ovserve.api.kserve.inference import OPERATION
+from ovserve.api.kserve.protobuf import read_request, write_response
+from ovserve.protos.kserve import ModelInferRequest, message_class
+from ovserve.server import kserve
+from ovserve.server.grpc.rpc import Rpc
+from ovserve.server.grpc.streaming import model_stream_infer
+
+
+async def server_live(rpc: Rpc) -> None:
+    await rpc.only_message(message_class("ServerLiveRequest"))
+    await rpc.write(message_class("ServerLiveResponse")(live=True))
+
+
+async def server_ready(rpc: Rpc) -> None:
+    await rpc.only_message(message_class("ServerReadyRequest"))
+    await rpc.write(message_class("ServerReadyResponse")(ready=rpc.front.catalog.ready))
+
+
+async def model_ready(rpc: Rpc) -> None:
+    """Remote engines and balancers poll this, so it has no line in the log."""
+    rpc.check_key(kserve.METADATA)
+    request = await rpc.only_message(message_class("ModelReadyRequest"))
+    slot = kserve.find(rpc.front.catalog, request.name, request.version)
+    await rpc.write(message_class("ModelReadyResponse")(ready=slot.ready))
+
+
+async def server_metadata(rpc: Rpc) -> None:
+    rpc.check_key(kserve.METADATA)
+    with rpc.exchange(kserve.METADATA):
+        await rpc.only_message(message_class("ServerMetadataRequest"))
+        await rpc.write(message_class("ServerMetadataResponse")(**kserve.server_metadata()))
+
+
+async def model_metadata(rpc: Rpc) -> None:
+    rpc.check_key(kserve.METADATA)
+    with rpc.exchange(kserve.METADATA):
+        request = await rpc.only_message(message_class("ModelMetadataRequest"))
+        fields = kserve.model_metadata(rpc.front.catalog, request.name, request.version)
+        await rpc.write(message_class("ModelMetadataResponse")(**fields))
+
+
+async def model_infer(rpc: Rpc) -> None:
+    rpc.check_key(OPERATION)
+    with rpc.exchange(OPERATION) as exchange:
+        inference = read_request(await rpc.only_message(ModelInferRequest))
+        reply = await kserve.run_whole(rpc.front.catalog, inference, exchange)
+        await rpc.write(write_response(inference, reply))
+
+
+METHODS: dict[str, Callable[[Rpc], Awaitable[None]]] = {
+    "ServerLive": server_live,
+    "ServerReady": server_ready,
+    "ModelReady": model_ready,
+    "ServerMetadata": server_metadata,
+    "ModelMetadata": model_metadata,
+    "ModelInfer": model_infer,
+    "ModelStreamInfer": model_stream_infer,
+}

@@ -1,0 +1,137 @@
+"""ModelStreamInfer.
+
+A stream that begins with a tensor graph keeps one run of it, as in OVMS. On any other stream each
+message is a request of its own, as in Triton.
+"""
+
+import asyncio
+from contextlib import aclosing
+from typing import Any
+
+from ovserve.api.fields import invalid
+from ovserve.api.kserve.inference import LAST, OPERATION, Inference
+from ovserve.api.kserve.protobuf import read_request, write_response
+from ovserve.protos.kserve import (
+    FINAL,
+    ModelInferRequest,
+    ModelInferResponse,
+    ModelStreamInferResponse,
+    write_parameters,
+)
+from ovserve.server import kserve
+from ovserve.server.exchange import Exchange
+from ovserve.server.grpc.rpc import CODES, Rpc, decode
+from ovserve.server.ports import takes_payloads
+from ovserve.server.tensor_run import OpenExchange
+from ovserve.types import Reply, RequestError
+
+MAX_REQUESTS_IN_FLIGHT = 1024
+"""On one stream. Further messages wait unread."""
+
+
+async def model_stream_infer(rpc: Rpc) -> None:
+    rpc.check_key(OPERATION)
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            await _Stream(rpc, tasks).read()
+    except* (RequestError, ConnectionError) as errors:
+        raise errors.exceptions[0] from None
+
+
+class _Stream:
+    def __init__(self, rpc: Rpc, tasks: asyncio.TaskGroup) -> None:
+        self._rpc = rpc
+        self._catalog = rpc.front.catalog
+        self._tasks = tasks
+        self._room = asyncio.Semaphore(MAX_REQUESTS_IN_FLIGHT)
+        self._shared = False
+        self._kept: tuple[str, OpenExchange] | None = None
+        """The model whose run this stream keeps."""
+
+    async def read(self) -> None:
+        async for data in self._rpc.messages():
+            message = ModelInferRequest()
+            try:
+                message = decode(data, ModelInferRequest)
+                await self._take(message)
+            except RequestError as error:
+                await self._refuse(message, error)
+        if self._kept and (run := self._kept[1].opened.result()):
+            run.close_inputs()
+
+    async def _take(self, message: Any) -> None:
+        if self._kept:
+            await self._feed(read_request(message), *self._kept)
+            return
+        headers = {"x-request-id": message.id} | self._rpc.headers
+        slot = self._catalog.slots.get(message.model_name)
+        plan = slot.plan if slot else None
+        if plan and not takes_payloads(plan) and not self._shared:
+            exchange = OpenExchange("gRPC", OPERATION, headers, self._rpc.front.tracer)
+            exchange.opened = asyncio.get_running_loop().create_future()
+            self._kept = message.model_name, exchange
+            self._tasks.create_task(self._keep_run(message, exchange))
+            await asyncio.shield(exchange.opened)
+            return
+        self._shared |= plan is not None
+        await self._room.acquire()
+        self._tasks.create_task(self._answer_alone(message, headers))
+
+    async def _answer_alone(self, message: Any, headers: dict[str, str]) -> None:
+        try:
+            await self._answer(message, self._rpc.front.exchange("gRPC", OPERATION, headers))
+        except RequestError as error:
+            await self._refuse(message, error)
+        finally:
+            self._room.release()
+
+    async def _keep_run(self, message: Any, exchange: OpenExchange) -> None:
+        try:
+            await self._answer(message, exchange)
+        except RequestError as error:
+            if exchange.opened.done():
+                raise  # Later messages may have been lost with the run, so the call fails.
+            self._kept = None
+            await self._refuse(message, error)
+        finally:
+            if not exchange.opened.done():
+                exchange.opened.set_result(None)
+
+    async def _feed(self, inference: Inference, model: str, exchange: OpenExchange) -> None:
+        if inference.model != model:
+            raise invalid("model_name", f"this stream belongs to {model!r}")
+        if not (run := exchange.opened.result()):
+            raise RequestError("This server keeps no run open. Send each request on a new stream.")
+        await run.send(inference.payload(exchange.id, exchange.headers, stream=True))
+
+    async def _answer(self, message: Any, exchange: Exchange) -> None:
+        with exchange:
+            inference, ended = read_request(message), False
+            async with aclosing(
+                kserve.run(self._catalog, inference, exchange, stream=True)
+            ) as replies:
+                async for reply in replies:
+                    ended = reply.event == LAST
+                    await self._write(write_response(inference, reply), final=ended)
+            wanted = inference.envelope.parameters.get("triton_enable_empty_final_response")
+            if wanted and not ended:
+                await self._write(write_response(inference, Reply()), final=True)
+
+    async def _refuse(self, message: Any, error: RequestError) -> None:
+        response = ModelInferResponse(model_name=message.model_name, id=message.id)
+        details = {
+            "grpc_status": CODES[error.status].name,
+            "http_status": int(error.status),
+            "param": error.param,
+            "code": error.code,
+        }
+        write_parameters(response, details)
+        # tritonclient hands its caller only this text, so the id must be in it.
+        text = f"[request id: {message.id}] {error.message}" if message.id else error.message
+        await self._write(response, final=True, error=text)
+
+    async def _write(self, response: Any, *, final: bool, error: str = "") -> None:
+        response.parameters[FINAL].bool_param = final
+        await self._rpc.write(
+            ModelStreamInferResponse(error_message=error, infer_response=response)
+        )

@@ -1,0 +1,97 @@
+"""What a graph's inputs and outputs are to a client: one payload and its replies, or tensors."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from ovserve.api.kserve import tensors
+from ovserve.api.kserve.inference import Port
+from ovserve.graph import Plan
+from ovserve.graph.packet_types import accepts, is_open, type_name
+from ovserve.graph.plan import Link
+from ovserve.types import LoadError, Payload, Reply, Tensor
+
+_TENSOR_TYPES = Tensor | np.ndarray | str | bytes
+_PARAMETER_TYPES = (str, int, float, bool)
+
+
+def takes_payloads(plan: Plan) -> bool:
+    return any(Payload in link.classes for link in plan.inputs)
+
+
+def check_servable(plan: Plan) -> None:
+    if not plan.inputs or not plan.outputs:
+        raise LoadError("A served graph needs an input_stream and an output_stream of its own.")
+    if takes_payloads(plan):
+        _check_payload_graph(plan)
+        return
+    for link in (*plan.inputs, *plan.outputs):
+        if not accepts(_TENSOR_TYPES, link.type):
+            raise LoadError(
+                f"The stream {link.name!r} carries {type_name(link.type)}, which no client can "
+                "send or read. A served graph takes one Payload and gives Reply, or its inputs "
+                "and outputs carry Tensor, ndarray, str or bytes."
+            )
+    for link in required_side_inputs(plan):
+        if not any(accepts(link.type, kind) for kind in _PARAMETER_TYPES):
+            raise LoadError(
+                f"The side packet {link.name!r} is {type_name(link.type)}, which no request "
+                "parameter can be. Let a node make it, or make it str, int, float or bool."
+            )
+
+
+def required_side_inputs(plan: Plan) -> list[Link]:
+    needed = {
+        link.name
+        for node in plan.nodes
+        for link in node.side_inputs
+        if not getattr(node.cls, link.attribute).optional
+    }
+    return [link for link in plan.side_inputs if link.name in needed]
+
+
+def describe(links: Iterable[Link]) -> tuple[Port, ...]:
+    by_name = {link.name: link for link in links}
+    return tuple(
+        Port(name, "BYTES", (1,)) if set(link.classes) <= {str, bytes} else Port(name)
+        for name, link in by_name.items()
+    )
+
+
+def to_packet(link: Link, tensor: Tensor) -> Any:
+    if is_open(link.type) or Tensor in link.classes:
+        return tensor
+    if np.ndarray in link.classes:
+        return tensors.to_array(tensor)
+    if bytes in link.classes:
+        return tensors.to_scalar(tensor, "BYTES")
+    return tensors.to_text(tensor)
+
+
+def to_tensor(name: str, packet: object) -> Tensor:
+    """Raises TypeError."""
+    match packet:
+        case Tensor():
+            return replace(packet, name=name)
+        case np.ndarray():
+            return tensors.from_array(name, packet)
+        case str():
+            return tensors.bytes_tensor(name, [packet.encode()])
+        case bytes():
+            return tensors.bytes_tensor(name, [packet])
+    raise TypeError(f"{type(packet).__name__} is not a Tensor, ndarray, str or bytes")
+
+
+def _check_payload_graph(plan: Plan) -> None:
+    if len(plan.inputs) > 1:
+        raise LoadError("A graph that takes a Payload can have no other input_stream.")
+    for link in plan.outputs:
+        if not accepts(Reply, link.type):
+            raise LoadError(
+                f"The output {link.name!r} carries {type_name(link.type)}, but a graph that takes "
+                "a Payload must give Reply. End it with WriteResponseSubgraph."
+            )
+    for link in required_side_inputs(plan):
+        raise LoadError(f"Nothing supplies the side packet {link.name!r}. Let a node make it.")

@@ -1,0 +1,79 @@
+"""The routes of KServe v2, with Triton's binary and generate extensions."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from aiohttp import web
+
+from ovserve.api.kserve.inference import Inference
+from ovserve.api.kserve.json_body import JSON_LENGTH, InferBody, read_generate, write_generate
+from ovserve.server import kserve
+from ovserve.server.rest.delivery import read_body, send_events, send_whole
+from ovserve.server.rest.keys import EXCHANGE, FRONT
+from ovserve.types import Reply, RequestError, Status
+
+# A name may hold slashes, so the longer patterns come first.
+_MODELS = ("/v2/models/{name:.+}/versions/{version}", "/v2/models/{name:.+}")
+
+
+def routes() -> list[web.RouteDef]:
+    return [
+        web.get("/v2", server_metadata),
+        *(web.post(f"{model}/infer", infer) for model in _MODELS),
+        *(web.post(f"{model}/generate", generate) for model in _MODELS),
+        *(web.post(f"{model}/generate_stream", generate_stream) for model in _MODELS),
+        *(web.get(f"{model}/ready", model_ready) for model in _MODELS),
+        *(web.get(model, model_metadata) for model in _MODELS),
+    ]
+
+
+async def server_metadata(request: web.Request) -> web.Response:
+    return web.json_response(kserve.server_metadata())
+
+
+async def model_metadata(request: web.Request) -> web.Response:
+    return web.json_response(kserve.model_metadata(request.app[FRONT].catalog, *_model(request)))
+
+
+async def model_ready(request: web.Request) -> web.Response:
+    slot = kserve.find(request.app[FRONT].catalog, *_model(request))
+    if not slot.ready:
+        raise RequestError(f"The model {slot.name!r} is not ready.", status=Status.UNAVAILABLE)
+    return web.json_response({"name": request.match_info["name"], "ready": True})
+
+
+async def infer(request: web.Request) -> web.Response:
+    body = InferBody(*_model(request), await read_body(request), request.headers.get(JSON_LENGTH))
+    reply = await kserve.run_whole(request.app[FRONT].catalog, body.inference, request[EXCHANGE])
+    head, binary = body.answer(reply)
+    if not binary:
+        return await send_whole(request, web.json_response(body=head))
+    response = web.Response(body=b"".join([head, *binary]), headers={JSON_LENGTH: str(len(head))})
+    return await send_whole(request, response)
+
+
+async def generate(request: web.Request) -> web.Response:
+    inference = await _read_generate(request, stream=False)
+    reply = await kserve.run_whole(request.app[FRONT].catalog, inference, request[EXCHANGE])
+    return await send_whole(request, web.json_response(body=write_generate(inference, reply)))
+
+
+async def generate_stream(request: web.Request) -> web.StreamResponse:
+    inference = await _read_generate(request, stream=True)
+    replies = kserve.run(request.app[FRONT].catalog, inference, request[EXCHANGE], stream=True)
+
+    async def events() -> AsyncGenerator[Reply]:
+        async with aclosing(replies):
+            async for reply in replies:
+                yield Reply(write_generate(inference, reply))
+
+    return await send_events(request, events())
+
+
+async def _read_generate(request: web.Request, *, stream: bool) -> Inference:
+    inputs, _ = kserve.signature(kserve.find(request.app[FRONT].catalog, *_model(request)))
+    return read_generate(*_model(request), await read_body(request), inputs, stream=stream)
+
+
+def _model(request: web.Request) -> tuple[str, str]:
+    return request.match_info["name"], request.match_info.get("version", "")
