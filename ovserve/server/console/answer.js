@@ -1,0 +1,52 @@
+// Gathers the chunks of one answer, and times them.
+
+import { count, duration, figure } from "./format.js";
+
+const ENDINGS = { stopped: "Stopped", length: "Cut at the token limit" };
+
+export class Answer {
+  reasoning = "";
+  content = "";
+  calls = [];
+  finish = null;
+  #usage = null;
+  #sent = performance.now();
+  #first = null;
+  #last = null;
+
+  add(chunk) {
+    this.#last = performance.now();
+    this.#first ??= this.#last;
+    this.#usage = chunk.usage ?? this.#usage;
+    const { delta, finish_reason } = chunk.choices?.[0] ?? {};
+    this.finish = finish_reason ?? this.finish;
+    this.reasoning += delta?.reasoning_content ?? "";
+    this.content += delta?.content ?? "";
+    // This server sends each call whole.
+    for (const { index, ...call } of delta?.tool_calls ?? []) this.calls.push(call);
+  }
+
+  message({ withCalls }) {
+    return {
+      role: "assistant",
+      content: this.content,
+      reasoning_content: this.reasoning || undefined,
+      tool_calls: withCalls ? this.calls : undefined,
+    };
+  }
+
+  /** Counts are the server's. Times are the browser's, so they include the network. */
+  figures() {
+    const figures = ENDINGS[this.finish] ? [ENDINGS[this.finish]] : [];
+    const tokens = this.#usage?.completion_tokens;
+    const seconds = (this.#last - this.#first) / 1000;
+    if (tokens > 1 && seconds > 0) figures.push(`${figure((tokens - 1) / seconds)} tokens/s`);
+    if (this.#first) figures.push(`first token ${duration((this.#first - this.#sent) / 1000)}`);
+    if (this.#usage) {
+      const cached = this.#usage.prompt_tokens_details?.cached_tokens;
+      const prompt = count(this.#usage.prompt_tokens, "token");
+      figures.push(`${prompt} in${cached ? ` (${figure(cached)} cached)` : ""}, ${figure(tokens)} out`);
+    }
+    return figures;
+  }
+}

@@ -1,0 +1,135 @@
+// Draws a model's graph, and shows on it where the last request spent its time.
+
+import { byId, html, setText, svg } from "./dom.js";
+import { count, duration } from "./format.js";
+import { layOut } from "./layout.js";
+import { route } from "./wires.js";
+
+const LEAST_NODE_WIDTH = 156;
+const PADDING = 12;
+const MARGIN = 8;
+const LEAST_SHARE = 0.03; // A shorter bar would look like a speck.
+const LEAST_SCALE = 0.62;
+
+const ruler = document.createElement("canvas").getContext("2d");
+let drawn = { json: null, parts: new Map(), paths: [] };
+
+export function showGraph(model) {
+  const json = JSON.stringify(model?.graph ?? null);
+  if (json !== drawn.json) {
+    drawn = { json, parts: new Map(), paths: [] };
+    if (model?.graph) draw(model.graph);
+    else byId("drawing").replaceChildren(html("p", {}, "No graph is loaded."));
+  }
+  showTimings(new Map(Object.entries(model?.timings ?? {})));
+}
+
+function draw(graph) {
+  ruler.font = `600 13px ${getComputedStyle(document.body).fontFamily}`;
+  const layout = layOut(graph, widthOf);
+  const wires = route(layout);
+  const picture = svg(
+    "svg",
+    { role: "list" },
+    svg("defs", {}, ["stream", "back", "side"].map(arrowhead)),
+    svg("g", { "aria-hidden": true }, layout.frames.map(drawFrame), wires.map(drawWire), drawLabels(wires)),
+    layout.nodes.map((node) => (node.role ? drawEnd(node) : drawNode(node))),
+  );
+  byId("drawing").replaceChildren(picture);
+
+  const bounds = picture.getBBox();
+  const [width, height] = [bounds.width + 2 * MARGIN, bounds.height + 2 * MARGIN];
+  picture.setAttribute("viewBox", `${bounds.x - MARGIN} ${bounds.y - MARGIN} ${width} ${height}`);
+  // It shrinks to the panel's width while it stays readable, and then scrolls.
+  picture.style.maxWidth = `${width}px`;
+  picture.style.minWidth = `${width * LEAST_SCALE}px`;
+}
+
+function widthOf(node) {
+  const width = ruler.measureText(node.label).width + 2 * PADDING;
+  return Math.ceil(Math.max(width, node.role ? 64 : LEAST_NODE_WIDTH));
+}
+
+function outline(box, rx) {
+  return svg("rect", { x: box.x - box.width / 2, y: box.top, width: box.width, height: box.bottom - box.top, rx });
+}
+
+function drawNode(node) {
+  const left = node.x - node.width / 2 + PADDING;
+  const detail = svg("text", { class: "detail", x: left, y: node.top + 33 });
+  const bar = svg("rect", { class: "bar", x: left, y: node.bottom - 6, height: 2.5, rx: 1 });
+  const element = svg(
+    "g",
+    { role: "listitem", class: node.loadsOnly ? "node loader" : "node" },
+    svg("title", {}, `${node.name}: ${node.calculator}`),
+    outline(node, 8),
+    svg("text", { class: "name", x: left, y: node.top + 18 }, node.label),
+    detail,
+    bar,
+  );
+  drawn.parts.set(node, { element, detail, bar });
+  return element;
+}
+
+function drawEnd(node) {
+  return svg(
+    "g",
+    { role: "listitem", class: "end", "aria-label": `The graph's ${node.role} ${node.name}` },
+    outline(node, 12),
+    svg("text", { x: node.x, y: node.top + 16 }, node.label),
+  );
+}
+
+function drawFrame(frame) {
+  const label = svg("text", { x: frame.x - frame.width / 2 + 10, y: frame.top + 15 }, frame.label);
+  return svg("g", { class: "frame" }, outline(frame, 12), label);
+}
+
+function drawWire({ kind, edges, paths }) {
+  const title = [...new Set(edges.map((edge) => `${edge.name}: ${edge.type}`))].join("\n");
+  const elements = paths.map(({ d, source, target }) => {
+    const element = svg("path", { d, "marker-end": `url(#arrow-${kind})` });
+    drawn.paths.push({ element, ends: [source, target] });
+    return element;
+  });
+  return svg("g", { class: `wire ${kind}` }, svg("title", {}, title), elements);
+}
+
+/** A stream is named once, and not at all if it ends in an input or output that bears its name. */
+function drawLabels(wires) {
+  const named = new Set();
+  return wires.flatMap(({ kind, edges, label }) => {
+    const { source, target, name } = edges[0];
+    if (kind === "side" || source.role || target.role || named.has(name)) return [];
+    named.add(name);
+    const text = [...new Set(edges.map((edge) => edge.name.split("/").at(-1)))].join(", ");
+    const place = label.upright
+      ? { transform: `translate(${label.x - 4} ${label.y}) rotate(-90)`, "text-anchor": "middle" }
+      : { x: label.x, y: label.y, "text-anchor": label.leftward ? "end" : "start" };
+    return svg("text", { class: `label ${kind}`, ...place }, text);
+  });
+}
+
+function arrowhead(kind) {
+  const size = { markerWidth: 7, markerHeight: 7, markerUnits: "userSpaceOnUse", refX: 7, refY: 3.5 };
+  return svg("marker", { id: `arrow-${kind}`, class: kind, orient: "auto", ...size }, svg("path", { d: "M0 0 7 3.5 0 7z" }));
+}
+
+function showTimings(timings) {
+  const longest = Math.max(...[...timings.values()].map((timing) => timing.seconds));
+  const skipped = (node) => timings.size > 0 && !node.role && !node.loadsOnly && !timings.get(node.name)?.calls;
+  const note = timings.size ? "Time in each node, for the last request" : "No request yet";
+  setText(byId("graph-note"), note);
+  for (const [node, { element, detail, bar }] of drawn.parts) {
+    const timing = timings.get(node.name);
+    let text = node.loadsOnly ? "loaded once" : skipped(node) ? "not called" : "–";
+    if (timing?.calls) text = `${duration(timing.seconds)} · ${count(timing.calls, "call")}`;
+    setText(detail, text);
+    element.setAttribute("aria-label", `${node.name}: ${text}`);
+    element.classList.toggle("skipped", skipped(node));
+    element.classList.toggle("slowest", timing?.seconds === longest);
+    const share = (timing?.seconds ?? 0) / longest;
+    bar.setAttribute("width", share >= LEAST_SHARE ? share * (node.width - 2 * PADDING) : 0);
+  }
+  for (const { element, ends } of drawn.paths) element.classList.toggle("skipped", ends.some(skipped));
+}
