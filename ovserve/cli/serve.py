@@ -2,16 +2,21 @@
 
 import asyncio
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 from ovserve.cli.model_flags import add_model_flags, given_model_flags, graph_text, model_name
-from ovserve.cli.server_flags import add_server_flags, server_options
+from ovserve.cli.server_flags import _count, add_server_flags, server_options
 from ovserve.cli.welcome import print_welcome
-from ovserve.server.catalog import Catalog
+from ovserve.cluster.connection import connected
+from ovserve.cluster.cores import usable_cores
+from ovserve.cluster.scale import Scale
+from ovserve.server.catalog import Catalog, graph_name
 from ovserve.server.lifecycle import serve
 from ovserve.server.servable import Servable
-from ovserve.server.slot import Source
+from ovserve.server.slot import Loader, Source
 from ovserve.store.locations import find_graph
 from ovserve.telemetry.logs import configure_logging
 from ovserve.types import LoadError, Settings
@@ -31,6 +36,17 @@ def configure(parser: ArgumentParser) -> None:
     add_model_flags(parser)
     add_server_flags(parser)
 
+    flag = parser.add_argument_group("replicas, on Ray Serve").add_argument
+    flag("--replicas", type=_count, metavar="N", help="serve each graph from this many")
+    flag("--max_replicas", type=_count, metavar="N", help="add replicas under load, up to this")
+    flag(
+        "--replica_cores",
+        type=_count,
+        metavar="N",
+        help="CPUs for each (default: an equal share of this machine, or 1 with --ray_address)",
+    )
+    flag("--ray_address", metavar="HOST:PORT", help="a running Ray (default: start a local one)")
+
 
 def run(arguments: Namespace) -> None:
     try:
@@ -40,13 +56,34 @@ def run(arguments: Namespace) -> None:
     except OSError as error:
         raise LoadError(f"Cannot write to --log_path: {error}") from error
     options = server_options(arguments)
-    catalog = Catalog(
-        partial(Servable.load, settings=_settings(arguments)),
-        _sources(arguments),
-        arguments.config_path,
-        idle_seconds=arguments.idle_unload_seconds,
-    )
-    asyncio.run(serve(catalog, options, on_ready=partial(print_welcome, catalog, options)))
+    sources = _sources(arguments)
+    with _loader(arguments, sources) as load:
+        catalog = Catalog(
+            load, sources, arguments.config_path, idle_seconds=arguments.idle_unload_seconds
+        )
+        asyncio.run(serve(catalog, options, on_ready=partial(print_welcome, catalog, options)))
+
+
+@contextmanager
+def _loader(arguments: Namespace, sources: dict[str, Source]) -> Iterator[Loader]:
+    """Loads graphs in this process, or on replicas."""
+    settings = _settings(arguments)
+    if not arguments.replicas:
+        for name in ("max_replicas", "replica_cores", "ray_address"):
+            if getattr(arguments, name):
+                raise LoadError(f"--{name} can only go with --replicas.")
+        yield partial(Servable.load, settings=settings)
+        return
+
+    most = arguments.max_replicas or arguments.replicas
+    default_cores = 1 if arguments.ray_address else max(len(usable_cores()) // most, 1)
+    cores = arguments.replica_cores or default_cores
+    scale = Scale(arguments.replicas, most, cores, reserves_cores=bool(arguments.ray_address))
+    text = next((source for source in sources.values() if isinstance(source, str)), "")
+    with connected(arguments.ray_address):
+        from ovserve.cluster.deploying import deploy  # imports Ray
+
+        yield partial(deploy, settings=settings, scale=scale, command_line_graph=text)
 
 
 def _settings(arguments: Namespace) -> Settings:
@@ -61,7 +98,7 @@ def _settings(arguments: Namespace) -> Settings:
 
 def _sources(arguments: Namespace) -> dict[str, Source]:
     graphs = [find_graph(path).absolute() for path in arguments.config]
-    named: list[tuple[str, Source]] = [(_stem(graph), graph) for graph in graphs]
+    named: list[tuple[str, Source]] = [(graph_name(graph), graph) for graph in graphs]
     if arguments.model_path or arguments.source_model:
         named.append((model_name(arguments), graph_text(arguments)))
     elif flags := given_model_flags(arguments):
@@ -81,8 +118,3 @@ def _sources(arguments: Namespace) -> dict[str, Source]:
     if len(dict(named)) < len(named):
         raise LoadError(f"Two graphs share a name: {', '.join(name for name, _ in named)}.")
     return dict(named)
-
-
-def _stem(graph: Path) -> str:
-    """OVMS calls every graph `graph.pbtxt`, in a folder named for the model."""
-    return graph.parent.name if graph.name == "graph.pbtxt" else graph.stem

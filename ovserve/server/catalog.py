@@ -175,6 +175,11 @@ class Catalog:
         self._removed[slot].add_done_callback(lambda _: self._removed.pop(slot))
 
 
+def graph_name(graph: Path) -> str:
+    """OVMS calls every graph `graph.pbtxt`, in a folder named for the model."""
+    return graph.parent.name if graph.name == "graph.pbtxt" else graph.stem
+
+
 def _report(slot: Slot) -> None:
     if slot.error:
         kept = " Its last good version keeps serving." if slot.plan else ""

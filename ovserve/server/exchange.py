@@ -10,7 +10,7 @@ from types import TracebackType
 from typing import Literal, Self
 
 from ovserve.graph import NodeTiming
-from ovserve.server.token_meter import TokenMeter
+from ovserve.server.token_meter import TokenMeter, TokenWatcher
 from ovserve.telemetry import metrics
 from ovserve.telemetry.tracing import Tracer
 from ovserve.types import Payload, Reply, RequestError, Status
@@ -66,18 +66,22 @@ class Exchange:
         logger.debug("%s request %r", self.id, payload.body or payload.tensors)
 
     @contextmanager
-    def running(self) -> Iterator[TokenMeter]:
+    def running(self) -> Iterator[TokenWatcher]:
         """Spans the graph's run, and gives the observer for it."""
         self._accepted = True
-        self.meter = TokenMeter(self._model, self.id, self.started)
         metrics.OVMS_ACCEPTED.labels(*self._labels).inc()
         began = time.perf_counter()
         try:
             with metrics.OVMS_CURRENT_GRAPHS.labels(self._model).track_inprogress():
-                yield self.meter
+                yield TokenWatcher(self.id, self.new_attempt().count)
         finally:
             processing = metrics.OVMS_PROCESSING_TIME.labels(self._model, self._method)
             processing.observe((time.perf_counter() - began) * 1e6)
+
+    def new_attempt(self) -> TokenMeter:
+        """The tokens that a lost replica gave stay in the metrics, but not in the log line."""
+        self.meter = TokenMeter(self._model, self.started)
+        return self.meter
 
     def replied(self, reply: Reply) -> None:
         if not self._replies:

@@ -3,20 +3,47 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from ovserve.calculators import parse_plan, read_plan
-from ovserve.graph import GraphError, Plan
-from ovserve.server.servable import Servable
-from ovserve.types import LlmOptions, LoadError, RequestError, Status
+from ovserve.engine.interface import EngineStats
+from ovserve.graph import GraphError, NodeTiming, Plan
+from ovserve.server.exchange import Exchange
+from ovserve.types import LlmOptions, LoadError, Payload, Reply, RequestError, Status
 
 logger = logging.getLogger(__name__)
 
-Loader = Callable[[Plan], Awaitable[Servable]]
 Source = Path | str
 """A graph's file, or its text."""
+COMMAND_LINE = "the command line"
+"""The `source` of a plan that was given as text."""
+
+
+class Served(Protocol):
+    """A loaded graph: a `Servable` in this process, or its stand-in for a set of replicas."""
+
+    plan: Plan
+    last_timings: Mapping[str, NodeTiming]
+
+    @property
+    def ready(self) -> bool: ...
+
+    @property
+    def busy(self) -> bool: ...
+
+    def stats(self) -> dict[str, EngineStats]: ...
+
+    def run(self, payload: Payload, exchange: Exchange) -> AsyncGenerator[Reply]: ...
+
+    async def abort(self) -> None: ...
+
+    async def close(self) -> None: ...
+
+
+Loader = Callable[[Plan], Awaitable[Served]]
 
 
 @dataclass(frozen=True)
@@ -42,13 +69,22 @@ def _mark(file: Path) -> tuple[int, int] | None:
     return status.st_mtime_ns, status.st_size
 
 
+def adapter_names(plan: Plan) -> list[str]:
+    return [
+        adapter.name
+        for node in plan.nodes
+        if isinstance(node.options, LlmOptions)
+        for adapter in node.options.lora_adapter
+    ]
+
+
 class Slot:
     def __init__(self, name: str, source: Source, load: Loader, *, on_demand: bool) -> None:
         self.name = name
         self.source = source
         self.plan: Plan | None = None
         """The last good version. Only a slot that loads on demand has it without `servable`."""
-        self.servable: Servable | None = None
+        self.servable: Served | None = None
         self.error: LoadError | GraphError | None = None
         """Why the latest version is not the one being served."""
         self.stamp = Stamp({})
@@ -57,7 +93,7 @@ class Slot:
         self._on_demand = on_demand
         self._changing = asyncio.Lock()
         self._waking: asyncio.Task[None] | None = None
-        self._retiring: dict[Servable, asyncio.Task[None]] = {}
+        self._retiring: dict[Served, asyncio.Task[None]] = {}
 
     @property
     def ready(self) -> bool:
@@ -65,13 +101,7 @@ class Slot:
 
     @property
     def adapters(self) -> list[str]:
-        nodes = self.plan.nodes if self.plan else ()
-        return [
-            adapter.name
-            for node in nodes
-            if isinstance(node.options, LlmOptions)
-            for adapter in node.options.lora_adapter
-        ]
+        return adapter_names(self.plan) if self.plan else []
 
     async def refresh(self) -> None:
         """Serve the source as it is now. If that fails, the last good version stays."""
@@ -84,7 +114,7 @@ class Slot:
             except (LoadError, GraphError) as error:
                 self.error = error
 
-    async def acquire(self) -> Servable:
+    async def acquire(self) -> Served:
         """The version to run now. Start the run before any `await`, or it may be unloaded."""
         if self.plan and not self.servable:
             # A task, so that a client who leaves does not abort the load that others wait for.
@@ -124,7 +154,7 @@ class Slot:
 
     def _read(self) -> Plan:
         if isinstance(self.source, str):
-            return parse_plan(self.source, Path.cwd(), "the command line")
+            return parse_plan(self.source, Path.cwd(), COMMAND_LINE)
         # Until the graph compiles, its fault may lie in any file beside it.
         neighbours = (*self.source.parent.glob("*.py"), *self.source.parent.glob("*.pbtxt"))
         self.stamp = Stamp.of((self.source, *neighbours))
@@ -141,7 +171,7 @@ class Slot:
                 logger.error("The model %r failed to load: %s", self.name, error)
                 self.error = error
 
-    def _replace(self, servable: Servable | None) -> None:
+    def _replace(self, servable: Served | None) -> None:
         if previous := self.servable:
             self._retiring[previous] = asyncio.create_task(self._retire(previous))
         self.servable = servable
@@ -149,7 +179,7 @@ class Slot:
         if servable:
             logger.info("Loaded the model %r", self.name)
 
-    async def _retire(self, servable: Servable) -> None:
+    async def _retire(self, servable: Served) -> None:
         try:
             await servable.close()
         finally:

@@ -2,30 +2,42 @@
 
 import logging
 import time
+from collections.abc import Callable
+
+from msgspec import Struct
 
 from ovserve.telemetry import metrics
 from ovserve.telemetry.logs import TRACE
-from ovserve.types import Prompt, TextPiece, TokenBatch
+from ovserve.types import Prompt, TextPiece
 
 logger = logging.getLogger(__name__)
 
 
-class TokenMeter:
+class Step(Struct, frozen=True, array_like=True):
+    """One batch of tokens as counts, which is all that a replica has to tell the front."""
+
+    moment: float
+    """By `time.perf_counter`."""
+    choice: int
+    tokens: int
+    accepted_tokens: int
+    finish: str | None
+    queue_seconds: float
+    prompt_tokens: int
+    """0 unless the choice is the first of its prompt."""
+    cached_tokens: int
+
+
+class TokenWatcher:
+    """A run's observer."""
+
     types = (Prompt, TextPiece)
 
-    def __init__(self, model: str, request_id: str, started: float) -> None:
-        self._model = model
+    def __init__(self, request_id: str, count: Callable[[Step], None]) -> None:
+        self._count = count
         self._request_id = request_id
-        self._started = started
-        self._gaps = metrics.INTER_TOKEN_LATENCY.labels(model)
-        self._generated = metrics.GENERATION_TOKENS.labels(model)
         self._prompt: Prompt | None = None
         self._text_stream = ""
-        self._last_heard: dict[int, float] = {}
-        self._first_token_seconds = 0.0
-        self._prompt_tokens = 0
-        self._cached_tokens = 0
-        self._completion_tokens = 0
 
     def __call__(self, stream: str, value: object) -> None:
         if isinstance(value, Prompt):
@@ -39,6 +51,52 @@ class TokenMeter:
             if stream == self._text_stream:
                 self._hear(value)
 
+    def _hear(self, piece: TextPiece) -> None:
+        batch = piece.batch
+        logger.log(TRACE, "%s tokens %r text %r", self._request_id, batch.token_ids, piece.text)
+        step = Step(
+            moment=time.perf_counter(),
+            choice=batch.choice,
+            tokens=len(batch.token_ids),
+            accepted_tokens=batch.accepted_tokens,
+            finish=piece.finish,
+            queue_seconds=batch.queue_seconds,
+            prompt_tokens=self._prompt_length(batch.choice),
+            cached_tokens=batch.cached_tokens,
+        )
+        self._count(step)
+
+    def _prompt_length(self, choice: int) -> int:
+        if self._prompt is None or choice % self._prompt.request.n:
+            return 0
+        return len(self._prompt.inputs[choice // self._prompt.request.n].token_ids)
+
+
+class TokenMeter:
+    def __init__(self, model: str, started: float) -> None:
+        self._model = model
+        self._started = started
+        self._gaps = metrics.INTER_TOKEN_LATENCY.labels(model)
+        self._generated = metrics.GENERATION_TOKENS.labels(model)
+        self._last_heard: dict[int, float] = {}
+        self._first_token_seconds = 0.0
+        self._prompt_tokens = 0
+        self._cached_tokens = 0
+        self._completion_tokens = 0
+
+    def count(self, step: Step) -> None:
+        if step.choice in self._last_heard:
+            self._gaps.observe(step.moment - self._last_heard[step.choice])
+        else:
+            self._begin_choice(step)
+        self._last_heard[step.choice] = step.moment
+        self._completion_tokens += step.tokens
+        self._generated.inc(step.tokens)
+        if step.accepted_tokens:
+            metrics.ACCEPTED_TOKENS.labels(self._model).inc(step.accepted_tokens)
+        if step.finish:
+            metrics.FINISHED.labels(self._model, step.finish).inc()
+
     def summary(self) -> dict[str, float]:
         if not self._last_heard:
             return {}
@@ -49,31 +107,15 @@ class TokenMeter:
             "completion_tokens": self._completion_tokens,
         }
 
-    def _hear(self, piece: TextPiece) -> None:
-        batch, now = piece.batch, time.perf_counter()
-        logger.log(TRACE, "%s tokens %r text %r", self._request_id, batch.token_ids, piece.text)
-        if batch.choice in self._last_heard:
-            self._gaps.observe(now - self._last_heard[batch.choice])
-        else:
-            self._begin_choice(batch, now)
-        self._last_heard[batch.choice] = now
-        self._completion_tokens += len(batch.token_ids)
-        self._generated.inc(len(batch.token_ids))
-        if batch.accepted_tokens:
-            metrics.ACCEPTED_TOKENS.labels(self._model).inc(batch.accepted_tokens)
-        if piece.finish:
-            metrics.FINISHED.labels(self._model, piece.finish).inc()
-
-    def _begin_choice(self, batch: TokenBatch, now: float) -> None:
+    def _begin_choice(self, step: Step) -> None:
         if not self._last_heard:
-            self._first_token_seconds = now - self._started
+            self._first_token_seconds = step.moment - self._started
             metrics.TIME_TO_FIRST_TOKEN.labels(self._model).observe(self._first_token_seconds)
-        metrics.QUEUE_TIME.labels(self._model).observe(batch.queue_seconds)
-        if self._prompt is None or batch.choice % self._prompt.request.n:
+        metrics.QUEUE_TIME.labels(self._model).observe(step.queue_seconds)
+        if not step.prompt_tokens:
             return
-        length = len(self._prompt.inputs[batch.choice // self._prompt.request.n].token_ids)
-        self._prompt_tokens += length
-        self._cached_tokens += batch.cached_tokens
-        metrics.PROMPT_TOKENS.labels(self._model).inc(length)
-        metrics.PREFIX_QUERIES.labels(self._model).inc(length)
-        metrics.PREFIX_HITS.labels(self._model).inc(batch.cached_tokens)
+        self._prompt_tokens += step.prompt_tokens
+        self._cached_tokens += step.cached_tokens
+        metrics.PROMPT_TOKENS.labels(self._model).inc(step.prompt_tokens)
+        metrics.PREFIX_QUERIES.labels(self._model).inc(step.prompt_tokens)
+        metrics.PREFIX_HITS.labels(self._model).inc(step.cached_tokens)

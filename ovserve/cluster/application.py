@@ -1,0 +1,187 @@
+"""The application for `serve run` and KubeRay, where the front is a deployment too."""
+
+import ipaddress
+import logging
+import os
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import aiohttp
+import msgspec
+from msgspec import Meta, Struct
+from ray import serve
+from ray.serve.handle import DeploymentHandle
+from starlette.requests import Request
+from starlette.responses import StreamingResponse
+
+from ovserve.calculators import read_plan
+from ovserve.cluster.blueprint import Blueprint
+from ovserve.cluster.deploying import replica_deployment
+from ovserve.cluster.remote import RemoteServable
+from ovserve.cluster.scale import Scale
+from ovserve.graph import Plan
+from ovserve.server.access import Access
+from ovserve.server.catalog import Catalog, graph_name
+from ovserve.server.front import Front
+from ovserve.server.grpc import app as grpc
+from ovserve.server.options import ServerOptions
+from ovserve.server.rest import app as rest
+from ovserve.store.locations import find_graph
+from ovserve.telemetry.tracing import Tracer
+from ovserve.types import LoadError, Settings
+
+Count = Annotated[int, Meta(gt=0)]
+Seconds = Annotated[float, Meta(gt=0)]
+
+# These describe one connection, and the next one sets its own.
+_OWN_HEADERS = {"connection", "keep-alive", "transfer-encoding", "expect", "date", "server"}
+_MAX_ONGOING_REQUESTS = 100_000
+
+
+class Arguments(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Named like the flags of `ovserve`."""
+
+    graph: str
+    model_name: str = ""
+    replicas: Count = 1
+    max_replicas: Count | None = None
+    replica_cores: Count = 1
+    bind_address: str = "127.0.0.1"
+    rest_port: Annotated[int, Meta(gt=0, le=65535)] = 8080
+    """Ray's proxy has 8000, and relays to this one."""
+    port: Annotated[int, Meta(ge=0, le=65535)] = 9000
+    allowed_origins: str = ""
+    model_repository_path: str = ""
+    cache_dir: str = ""
+    max_body_bytes: Count = 32 * 2**20
+    max_queue: Count = Settings().max_queue
+    client_timeout: Seconds = 60
+    keep_alive_seconds: Seconds = 10
+    drain_seconds: Seconds = 25
+    log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR"] = "INFO"
+    otlp_traces_endpoint: str | None = None
+
+
+def application(given: Mapping[str, object]) -> serve.Application:
+    try:
+        # Not strict, since `serve run` gives numbers as text.
+        arguments = msgspec.convert(given, Arguments, strict=False)
+    except msgspec.ValidationError as error:
+        known = ", ".join(Arguments.__struct_fields__)
+        raise LoadError(f"{error}. The application's arguments are: {known}.") from error
+    graph = find_graph(arguments.graph).absolute()
+    plan = read_plan(graph)
+    settings = Settings(
+        model_store=_folder(arguments.model_repository_path),
+        cache_dir=_folder(arguments.cache_dir),
+        max_queue=arguments.max_queue,
+    )
+    most = arguments.max_replicas or arguments.replicas
+    scale = Scale(arguments.replicas, most, arguments.replica_cores)
+    level = logging.getLevelNamesMapping()[arguments.log_level]
+    replicas = replica_deployment(plan, Blueprint.of(plan), settings, scale, level)
+    front = serve.deployment(
+        name="Front",
+        ray_actor_options={"num_cpus": 0},
+        max_replicas_per_node=1,  # It listens on fixed ports.
+        max_ongoing_requests=_MAX_ONGOING_REQUESTS,
+        graceful_shutdown_timeout_s=2 * arguments.drain_seconds,
+        logging_config={"enable_access_log": False},
+    )
+    return front(FrontDeployment).bind(graph, arguments, replicas)
+
+
+class FrontDeployment:
+    """Runs the same transports as the `ovserve` command."""
+
+    async def __init__(  # type: ignore[misc]  # Serve awaits it
+        self, graph: Path, arguments: Arguments, replicas: DeploymentHandle[Any]
+    ) -> None:
+        async def attach(plan: Plan) -> RemoteServable:
+            servable = RemoteServable(plan, replicas)
+            await servable.start()
+            return servable
+
+        logging.getLogger("ovserve").addHandler(logging.StreamHandler())
+        logging.getLogger("ovserve").setLevel(arguments.log_level)
+        options = _server_options(arguments)
+        catalog = Catalog(attach, {arguments.model_name or graph_name(graph): graph})
+        self._stack = AsyncExitStack()
+        tracer = Tracer(options.traces_endpoint) if options.traces_endpoint else None
+        if tracer:
+            self._stack.callback(tracer.close)
+        front = Front(catalog, options, tracer)
+        await self._stack.enter_async_context(rest.listen(front))
+        if options.grpc_port:
+            await self._stack.enter_async_context(grpc.listen(front))
+        self._session = await self._stack.enter_async_context(_session(options))
+        self._stack.push_async_callback(catalog.close)
+        self._stack.push_async_callback(catalog.drain, options.drain_seconds)
+        await catalog.start()
+
+    async def __call__(self, request: Request) -> StreamingResponse:
+        """Relays from Ray's proxy, which is where KubeRay's own service sends clients."""
+        target = request.scope.get("raw_path", b"").decode("latin-1") or request.url.path
+        response = await self._session.request(
+            request.method,
+            f"{target}?{request.url.query}",
+            headers=_passed_on(request.headers),
+            data=request.stream() if request.method == "POST" else None,
+            allow_redirects=False,
+        )
+
+        async def body() -> AsyncIterator[bytes]:
+            async with response:
+                async for data in response.content.iter_any():
+                    yield data
+
+        return StreamingResponse(body(), response.status, _passed_on(response.headers))
+
+    async def __del__(self) -> None:
+        await self._stack.aclose()
+
+
+def _session(options: ServerOptions) -> aiohttp.ClientSession:
+    host = options.rest_bind_address
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return aiohttp.ClientSession(
+        f"http://{f'[{host}]' if ':' in host else host}:{options.rest_port}",
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(),
+        auto_decompress=False,
+        cookie_jar=aiohttp.DummyCookieJar(),
+    )
+
+
+def _passed_on(headers: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in headers.items() if name.lower() not in _OWN_HEADERS}
+
+
+def _folder(path: str) -> Path | None:
+    return Path(path).expanduser().absolute() if path else None
+
+
+def _server_options(arguments: Arguments) -> ServerOptions:
+    origins = (each.strip().rstrip("/").lower() for each in arguments.allowed_origins.split(","))
+    address = arguments.bind_address
+    return ServerOptions(
+        rest_bind_address=address,
+        rest_port=arguments.rest_port,
+        grpc_bind_address=address,
+        grpc_port=arguments.port,
+        access=Access(
+            api_key=os.environ.get("API_KEY", "").strip(),
+            allowed_origins=tuple(filter(None, origins)),
+            loopback_only=address == "localhost" or ipaddress.ip_address(address).is_loopback,
+        ),
+        tls_certificate=None,
+        tls_key=None,
+        max_body_bytes=arguments.max_body_bytes,
+        client_timeout=arguments.client_timeout,
+        keep_alive_seconds=arguments.keep_alive_seconds,
+        drain_seconds=arguments.drain_seconds,
+        poll_seconds=0,
+        traces_endpoint=arguments.otlp_traces_endpoint,
+    )

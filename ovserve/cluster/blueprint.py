@@ -1,0 +1,47 @@
+"""What a replica needs to load the same graph as the front."""
+
+import hashlib
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from ovserve.calculators import parse_plan
+from ovserve.graph import Plan
+from ovserve.graph.text import read_graph_file
+from ovserve.server.slot import COMMAND_LINE
+from ovserve.types import LoadError
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """The graph's text travels. The nodes and subgraphs beside it are found on the machine."""
+
+    text: str
+    source: str
+    directory: Path
+    digests: dict[Path, str | None]
+
+    @classmethod
+    def of(cls, plan: Plan, command_line_graph: str = "") -> Self:
+        file = None if plan.source == COMMAND_LINE else Path(plan.source).absolute()
+        text = read_graph_file(file) if file else command_line_graph
+        digests = {other: _digest(other) for other in plan.files if other != file}
+        return cls(text, plan.source, plan.directory, digests)
+
+    def plan(self) -> Plan:
+        # Else a stale copy would give different answers from one replica to the next.
+        for file, digest in self.digests.items():
+            if _digest(file) != digest:
+                raise LoadError(
+                    f"{file} is missing or different on {socket.gethostname()}. Every machine "
+                    "needs the same graph folder at the same path."
+                )
+        return parse_plan(self.text, self.directory, self.source)
+
+
+def _digest(file: Path) -> str | None:
+    try:
+        return hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+    except OSError:
+        return None

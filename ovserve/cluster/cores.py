@@ -1,0 +1,79 @@
+"""Keeps replicas on one machine from fighting over its cores."""
+
+import json
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from filelock import BaseFileLock, FileLock, Timeout
+from msgspec.structs import replace
+
+from ovserve.graph import Plan
+from ovserve.graph.plan import NodePlan
+
+_TOPOLOGY = Path("/sys/devices/system/cpu")
+
+
+def usable_cores() -> list[int]:
+    """This process's logical CPUs, with the threads of one core next to each other."""
+    process = psutil.Process()
+    if not hasattr(process, "cpu_affinity"):  # macOS
+        return list(range(os.cpu_count() or 1))
+    return sorted(process.cpu_affinity(), key=_place)
+
+
+def _place(cpu: int) -> list[int]:
+    folder = _TOPOLOGY / f"cpu{cpu}" / "topology"
+    try:
+        return [int((folder / name).read_text()) for name in ("physical_package_id", "core_id")]
+    except OSError:
+        return [0, cpu]  # Windows numbers a core's threads together.
+
+
+def claim(cores: list[int], count: int, folder: Path) -> dict[int, BaseFileLock]:
+    """Lock `count` cores that nobody else has, or none. A lock ends with its process."""
+    folder.mkdir(parents=True, exist_ok=True)
+    locks: dict[int, BaseFileLock] = {}
+    # One claim at a time, so that each gets neighbouring cores.
+    with FileLock(folder / "claiming.lock"):
+        for core in cores:
+            with suppress(Timeout):
+                lock = FileLock(folder / f"{core}.lock", thread_local=False)
+                lock.acquire(blocking=False)
+                locks[core] = lock
+            if len(locks) == count:
+                return locks
+        for held in locks.values():
+            held.release()
+    return {}
+
+
+def pin(cores: list[int]) -> None:
+    """Confine this process, and those that it will start."""
+    if sys.platform == "linux":
+        for thread in psutil.Process().threads():
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(thread.id, cores)
+    elif sys.platform == "win32":
+        psutil.Process().cpu_affinity(cores)
+
+
+def with_threads(plan: Plan, threads: int) -> Plan:
+    """The plan with its CPU models held to this many threads, unless they say otherwise."""
+    return replace(plan, nodes=tuple(_with_threads(node, threads) for node in plan.nodes))
+
+
+def _with_threads(node: NodePlan, threads: int) -> NodePlan:
+    options = node.options
+    device = getattr(options, "device", "") or getattr(options, "target_device", "") or "CPU"
+    if not hasattr(options, "plugin_config") or device.strip().upper() != "CPU":
+        return node
+    # Left to pin its own threads, OpenVINO puts every replica's on the first cores.
+    ours = {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
+    try:
+        properties = ours | json.loads(options.plugin_config.strip() or "{}")
+    except (ValueError, TypeError):
+        return node  # Loading it will say what is wrong.
+    return replace(node, options=replace(options, plugin_config=json.dumps(properties)))

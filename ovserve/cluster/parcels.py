@@ -1,0 +1,89 @@
+"""A run's replies and figures on their way to the front, several to each of Ray's stream items."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import aclosing, contextmanager, suppress
+
+from msgspec import Struct
+
+from ovserve.graph import NodeTiming
+from ovserve.server.exchange import Exchange
+from ovserve.server.slot import Served
+from ovserve.server.token_meter import Step, TokenWatcher
+from ovserve.types import Payload, Reply, RequestError
+
+PARCELS_PER_SECOND = 400
+"""For all of a front's streams together. Each parcel costs it far more than a reply does."""
+LONGEST_PAUSE = 0.25
+_COUNTS_SECONDS = 1
+"""How long token counts may wait for a reply to travel with."""
+
+
+def pause_for(open_runs: int) -> float:
+    """Seconds between a stream's parcels. The busier the front, the more goes into each."""
+    return min(open_runs / PARCELS_PER_SECOND, LONGEST_PAUSE)
+
+
+class Parcel(Struct):
+    replies: list[Reply] = []
+    steps: list[Step] = []
+    sent: float = 0.0
+    """By the replica's `time.perf_counter`, like the steps and timings."""
+    last: bool = False
+    timings: dict[str, NodeTiming] = {}
+    error: RequestError | None = None
+
+
+class Packer(Exchange):
+    """Stands in for the request's account, which the front keeps."""
+
+    def __init__(self, payload: Payload) -> None:
+        super().__init__("REST", payload.operation, {})
+        self.id = payload.id
+        self._payload = payload
+        self._parcel = Parcel()
+        self._has_replies = asyncio.Event()
+
+    @contextmanager
+    def running(self) -> Iterator[TokenWatcher]:
+        yield TokenWatcher(self.id, lambda step: self._parcel.steps.append(step))
+
+    def replied(self, reply: Reply) -> None:
+        self._parcel.replies.append(reply)
+        self._has_replies.set()
+
+    async def parcels(self, servable: Served, pause: Callable[[], float]) -> AsyncGenerator[Parcel]:
+        """The first reply and the end never wait. Closing this cancels the run."""
+        run = asyncio.create_task(self._run(servable))
+        run.add_done_callback(lambda _: self._has_replies.set())
+        try:
+            while True:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_COUNTS_SECONDS):
+                        await self._has_replies.wait()
+                if run.done():
+                    break
+                if self._parcel.replies or self._parcel.steps:
+                    yield self._take()
+                    await asyncio.wait([run], timeout=pause())
+            parcel = self._take()
+            parcel.last, parcel.error, parcel.timings = True, run.result(), dict(self.timings)
+            yield parcel
+        finally:
+            run.cancel()
+
+    async def _run(self, servable: Served) -> RequestError | None:
+        try:
+            async with aclosing(servable.run(self._payload, self)) as replies:
+                async for _ in replies:
+                    pass
+        except RequestError as error:
+            return error
+        return None
+
+    def _take(self) -> Parcel:
+        parcel, self._parcel = self._parcel, Parcel()
+        self._has_replies.clear()
+        parcel.sent = time.perf_counter()
+        return parcel

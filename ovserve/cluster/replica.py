@@ -1,0 +1,104 @@
+"""One replica: the whole graph with its engine, as a Ray Serve deployment."""
+
+import logging
+import os
+import socket
+from collections import deque
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+import ray
+from msgspec import Struct
+from platformdirs import user_cache_path
+from ray import serve
+
+from ovserve.cluster import cores
+from ovserve.cluster.blueprint import Blueprint
+from ovserve.cluster.parcels import Packer, Parcel
+from ovserve.engine.interface import EngineStats
+from ovserve.graph import GraphError, Plan
+from ovserve.server.servable import Servable
+from ovserve.types import LoadError, Payload, Settings
+
+logger = logging.getLogger(__name__)
+
+_UNSENT_LOG_LINES = 10_000
+
+
+class Report(Struct, frozen=True):
+    replica: str
+    ready: bool
+    stats: dict[str, EngineStats]
+    log: list[tuple[str, int, str]]
+    """The logger, level and text of each line since the last report."""
+
+
+class Replica:
+    _servable: Servable | None = None
+
+    async def __init__(  # type: ignore[misc]  # Serve awaits it
+        self, blueprint: Blueprint, settings: Settings, core_count: int, log_level: int
+    ) -> None:
+        self._log = _LogLines()
+        logging.getLogger("ovserve").addHandler(self._log)
+        logging.getLogger("ovserve").addHandler(logging.StreamHandler())
+        logging.getLogger("ovserve").setLevel(log_level)
+        self._pause = 0.0
+        try:
+            plan = self._confine(blueprint.plan(), core_count)
+        except GraphError as error:
+            raise LoadError(str(error)) from None
+        self._servable = await Servable.load(plan, settings)
+
+    async def run(self, payload: Payload, pause: float) -> AsyncGenerator[Parcel]:
+        assert self._servable
+        self._pause = pause
+        packer = Packer(payload)
+        async with aclosing(packer.parcels(self._servable, lambda: self._pause)) as parcels:
+            async for parcel in parcels:
+                yield parcel
+
+    async def report(self, pause: float) -> Report:
+        assert self._servable
+        self._pause = pause
+        name = serve.get_replica_context().replica_id.unique_id
+        return Report(name, self._servable.ready, self._servable.stats(), self._log.take())
+
+    async def __del__(self) -> None:
+        if self._servable:
+            await self._servable.abort()
+            await self._servable.close()
+
+    def _confine(self, plan: Plan, count: int) -> Plan:
+        usable = cores.usable_cores()
+        # A node with fewer CPUs than it can see shares the machine with others, as a pod does,
+        # and they cannot see its locks.
+        shares_machine = _node_cpus() < len(usable)
+        folder = user_cache_path("ovserve") / "cores" / socket.gethostname()
+        self._locks = {} if shares_machine else cores.claim(usable, count, folder)
+        if self._locks:
+            cores.pin(list(self._locks))
+            logger.info("Process %d is pinned to the CPUs %s", os.getpid(), list(self._locks))
+        else:
+            logger.info("Process %d is held to %d threads, and not pinned", os.getpid(), count)
+        return cores.with_threads(plan, count)
+
+
+def _node_cpus() -> float:
+    node = ray.get_runtime_context().get_node_id()
+    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    return float(next(each["Resources"].get("CPU", 0) for each in nodes if each["NodeID"] == node))
+
+
+class _LogLines(logging.Handler):
+    """Errors send the operator to the server's log, so a replica's lines have to get there."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lines: deque[tuple[str, int, str]] = deque(maxlen=_UNSENT_LOG_LINES)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._lines.append((record.name, record.levelno, self.format(record)))
+
+    def take(self) -> list[tuple[str, int, str]]:
+        return [self._lines.popleft() for _ in range(len(self._lines))]

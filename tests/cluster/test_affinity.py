@@ -1,0 +1,136 @@
+import json
+import random
+from collections import Counter
+
+import pytest
+
+from ovserve.cluster.affinity import OVERLOAD_SLACK, Affinity, Trail, read_trail
+from ovserve.types import Payload
+
+REPLICAS = ["a", "b", "c", "d"]
+SYSTEM = "You are the help desk of a ferry company. " * 50
+
+
+def trail(operation="chat/completions", model="m", **fields):
+    payload = Payload(operation=operation, model=model, id="1", body=json.dumps(fields).encode())
+    return read_trail(payload, adapters=["pirate", "poet"])
+
+
+def chat(*turns, **fields):
+    messages = [{"role": "user", "content": text} for text in turns]
+    return trail(messages=[{"role": "system", "content": SYSTEM}, *messages], **fields)
+
+
+class Fleet:
+    def __init__(self, **settings):
+        self.affinity = Affinity(**settings)
+        self.open = []
+
+    def send(self, trail, *, finish=True, replicas=REPLICAS):
+        replica, request = self.affinity.choose(trail, replicas), object()
+        self.affinity.begin(request, trail, replica)
+        if finish:
+            self.affinity.end(request)
+        else:
+            self.open.append(request)
+        return replica
+
+
+@pytest.mark.parametrize("finish", [True, False])
+def test_conversations_that_share_a_system_prompt_spread_evenly(finish):
+    fleet = Fleet()
+    chosen = Counter(fleet.send(chat(f"question {n}"), finish=finish) for n in range(40))
+    assert chosen == dict.fromkeys(REPLICAS, 10)
+
+
+def test_every_turn_returns_home_in_any_order():
+    fleet, shuffler = Fleet(), random.Random(0)
+    turns = {n: [f"question {n}"] for n in range(50)}
+    homes = {n: fleet.send(chat(*turns[n])) for n in turns}
+    for n in shuffler.choices(list(turns), k=500):
+        turns[n] += ["answer", f"more {shuffler.random()}"]
+        assert fleet.send(chat(*turns[n])) == homes[n]
+
+
+def test_an_edited_last_message_returns_home():
+    fleet = Fleet()
+    home = fleet.send(chat("one"))
+    fleet.send(chat("one", "answer", "two"))
+    assert fleet.send(chat("one", "answer", "TWO")) == home
+
+
+def test_an_overloaded_home_is_left_for_good():
+    fleet = Fleet()
+    first = [fleet.send(chat("same"), finish=False) for _ in range(OVERLOAD_SLACK)]
+    moved = fleet.send(chat("same", "answer", "more"))
+    assert len(set(first)) == 1
+    assert moved not in first
+    for request in fleet.open:
+        fleet.affinity.end(request)
+    assert fleet.send(chat("same", "answer", "more", "answer", "yet more")) == moved
+
+
+def test_a_flood_of_one_prompt_uses_every_replica():
+    fleet = Fleet()
+    chosen = Counter(fleet.send(chat("same"), finish=False) for _ in range(400))
+    assert len(chosen) == len(REPLICAS)
+    assert max(chosen.values()) < 1.4 * min(chosen.values())
+
+
+def test_a_conversation_whose_replica_has_gone_gets_a_new_home():
+    fleet = Fleet()
+    home = fleet.send(chat("one"))
+    others = [replica for replica in REPLICAS if replica != home]
+    moved = fleet.send(chat("one", "a", "two"), replicas=others)
+    assert moved in others
+    assert fleet.send(chat("one", "a", "two", "a", "three")) == moved
+
+
+def test_new_conversations_follow_their_adapter_however_it_is_named():
+    fleet = Fleet()
+    pirate, poet = fleet.send(chat("same", model="pirate")), fleet.send(chat("same", model="poet"))
+    assert pirate != poet
+    assert fleet.send(chat("other", lora_adapter="pirate")) == pirate
+    assert fleet.send(chat("another", model="poet")) == poet
+
+
+def test_only_so_many_requests_are_remembered():
+    fleet = Fleet(capacity=2)
+    home = fleet.send(chat("oldest"))
+    fleet.send(chat("second"))
+    fleet.send(chat("third"))
+    assert fleet.send(chat("oldest", "answer", "more")) != home
+
+
+def block(text, **extra):
+    return {"role": "user", "content": [{"type": "text", "text": text, **extra}]}
+
+
+@pytest.mark.parametrize(
+    ("operation", "first", "second"),
+    [
+        (
+            "messages",
+            {"system": "s", "messages": [block("hi", cache_control={"type": "ephemeral"})]},
+            {"system": "s", "messages": [{"role": "user", "content": "hi"}, block("more")]},
+        ),
+        ("responses", {"input": "hi"}, {"input": [block("hi"), block("more")]}),
+        ("completions", {"prompt": SYSTEM + "Q: hi"}, {"prompt": SYSTEM + "Q: hi" + " so" * 99}),
+    ],
+)
+def test_each_dialects_next_turn_begins_with_the_last(operation, first, second):
+    assert trail(operation, **first).prefixes[-1] in trail(operation, **second).prefixes[:-1]
+
+
+def test_requests_without_a_conversation_leave_no_trail():
+    assert trail("embeddings", input=["a", "b"]) == Trail()
+
+
+@pytest.mark.parametrize(
+    "body",
+    [b"", b"{", b"[]", b'{"messages": "\xff"}', b'{"messages":' + b"[" * 99_999 + b"]" * 99_999],
+    ids=["empty", "cut", "list", "not UTF-8", "deep"],
+)
+def test_a_bad_body_is_left_for_the_replica_to_refuse(body):
+    payload = Payload(operation="chat/completions", model="m", id="1", body=body)
+    assert read_trail(payload) == Trail()
