@@ -1,0 +1,138 @@
+"""Chat with a running server in the terminal, or answer what is piped in."""
+
+import asyncio
+import io
+import os
+import re
+import sys
+from argparse import ArgumentParser, Namespace
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+
+from rich.console import Console
+
+from ovserve.cli.bench import _base_url
+from ovserve.cli.chat_client import ChatClient, ChatFailure, Message
+from ovserve.cli.server_flags import _api_key
+from ovserve.types import LoadError
+
+# All but tab and line feed: a terminal would act on them rather than show them.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_HELP = "Ctrl-C stops an answer, /clear starts again, and {end} leaves."
+
+
+def configure(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--url", type=_base_url, default="http://127.0.0.1:8000", help="(default: %(default)s)")
+    add("--model", default="", help="default: the only one that the server has")
+    add("--api_key_file", type=Path, metavar="FILE", help="its first line; or set API_KEY")
+    add("--system", default="", metavar="TEXT", help="a system prompt")
+    add("--temperature", type=float, metavar="T", help="default: the model's")
+    add("--max_tokens", type=int, metavar="N", help="for each answer; default: the context left")
+
+
+def run(arguments: Namespace) -> int | None:
+    fields = {name: getattr(arguments, name) for name in ("temperature", "max_tokens")}
+    client = ChatClient(arguments.url, _api_key(arguments.api_key_file), arguments.model, fields)
+    opening = [{"role": "system", "content": arguments.system}] if arguments.system else []
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        if sys.stdin.isatty():
+            _converse(client, opening)
+        else:
+            _answer(client, [*opening, _piped_message()], [])
+    except ChatFailure as error:
+        raise LoadError(_inert(str(error))) from error
+    except BrokenPipeError:
+        # Python's own last flush would otherwise fail as well, and print a traceback.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return None
+
+
+def _piped_message() -> Message:
+    try:
+        text = sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n").strip()
+    except UnicodeDecodeError as error:
+        raise LoadError(f"The input is not UTF-8 text: {error}") from error
+    if not text:
+        raise LoadError("The input is empty. Pipe in a message, or run this in a terminal.")
+    return {"role": "user", "content": text}
+
+
+def _converse(client: ChatClient, opening: list[Message]) -> None:
+    with suppress(ImportError):
+        import_module("readline")  # gives `input` editing and recall, as Windows does itself
+    name = asyncio.run(client.check_model())
+    _note(f"Chatting with {name}. {_HELP.format(end='Ctrl-Z' if os.name == 'nt' else 'Ctrl-D')}\n")
+    history = opening
+    while (line := _read_line()) is not None:
+        if line.lower() == "/clear":
+            history = opening
+        elif line:
+            history = _take_turn(client, history, line)
+
+
+def _read_line() -> str | None:
+    """None at the end of input. Ctrl-C drops the line, as in a shell."""
+    try:
+        return input("> ").strip()
+    except KeyboardInterrupt:
+        print()
+        return ""
+    except EOFError:
+        print()
+        return None
+
+
+def _take_turn(client: ChatClient, history: list[Message], line: str) -> list[Message]:
+    """The history after this turn. One that fails is left out, or it might fail the next too."""
+    asked = [*history, {"role": "user", "content": line}]
+    pieces: list[str] = []
+    try:
+        _answer(client, asked, pieces)
+    except KeyboardInterrupt:
+        _note("Stopped.\n")
+    except ChatFailure as error:
+        print(f"ovserve: {_inert(str(error))}", file=sys.stderr)
+        return history
+    return [*asked, {"role": "assistant", "content": "".join(pieces)}]
+
+
+def _answer(client: ChatClient, messages: list[Message], pieces: list[str]) -> None:
+    """Print the answer, and add its text to `pieces`, which outlive a Ctrl-C."""
+
+    async def show() -> str | None:
+        thinking, finish = False, None
+        try:
+            async for choice in client.stream(messages):
+                finish = choice.finish_reason or finish
+                if thought := choice.delta.reasoning_content:
+                    thinking = True
+                    _note(thought)
+                if text := choice.delta.content:
+                    if thinking:
+                        thinking = False
+                        _note("\n\n")
+                    pieces.append(text)
+                    print(_inert(text), end="", flush=True)
+        finally:
+            if thinking:
+                _note("\n")
+            if pieces:
+                print(flush=True)
+        return finish
+
+    if asyncio.run(show()) == "length":
+        _note("Cut at the token limit.\n")
+
+
+def _note(text: str) -> None:
+    """Dimmed, and on standard error so that a pipe gets only the answer."""
+    Console(stderr=True).out(_inert(text), style="dim", end="", highlight=False)
+
+
+def _inert(text: str) -> str:
+    return _CONTROL.sub("\N{REPLACEMENT CHARACTER}", text.replace("\r", ""))
