@@ -8,7 +8,7 @@ import numpy as np
 import tritonclient.grpc as triton
 from tritonclient.utils import np_to_triton_dtype
 
-from tests.serving import PATIENCE
+from tests.serving import PATIENCE, ROOT
 
 
 def tensors(module=triton, **values):
@@ -75,3 +75,21 @@ def streaming(server):
             yield Stream(client)
         finally:
             client.stop_stream(cancel_requests=True)
+
+
+def processor_graph(model, address, name, options="", llm_options=""):
+    """The shipped graph, pointed at another model and server."""
+    graph = (ROOT / "graphs" / "processor.pbtxt").read_text()
+    for old, new in {
+        'source_model: "HuggingFaceTB/SmolLM2-360M-Instruct"': llm_options,
+        '"../models/SmolLM2-360M-Instruct-int8"': json.dumps(str(model)),
+        '"127.0.0.1:9000"': json.dumps(address),
+        'model: "llm"': f'model: "{name}" {options}',
+    }.items():
+        assert old in graph
+        graph = graph.replace(old, new)
+    return graph
+
+
+def running(server, model):
+    return server.metric("ovserve:num_requests_running", model_name=model)

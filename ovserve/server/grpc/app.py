@@ -8,12 +8,12 @@ import grpc
 from ovserve.protos.kserve import SERVICE
 from ovserve.server.front import Front
 from ovserve.server.grpc import inference, standard
-from ovserve.server.grpc.rpc import method
+from ovserve.server.grpc.rpc import Serve, method
 from ovserve.server.options import ServerOptions
 from ovserve.server.tls import tls_context
 from ovserve.types import LoadError
 
-_SERVICES = {
+_SERVICES: dict[str, dict[str, Serve]] = {
     SERVICE: inference.METHODS,
     standard.HEALTH: {"Check": standard.check, "Watch": standard.watch},
     **{name: {"ServerReflectionInfo": standard.reflect} for name in standard.REFLECTION},

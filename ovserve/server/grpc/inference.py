@@ -1,12 +1,10 @@
 """The calls of KServe's service."""
 
-from collections.abc import Awaitable, Callable
-
 from ovserve.api.kserve.inference import OPERATION
 from ovserve.api.kserve.protobuf import read_request, write_response
 from ovserve.protos.kserve import ModelInferRequest, message_class
 from ovserve.server import kserve
-from ovserve.server.grpc.rpc import Rpc
+from ovserve.server.grpc.rpc import Rpc, Serve
 from ovserve.server.grpc.streaming import model_stream_infer
 
 
@@ -51,7 +49,7 @@ async def model_infer(rpc: Rpc) -> None:
         await rpc.write(write_response(inference, reply))
 
 
-METHODS: dict[str, Callable[[Rpc], Awaitable[None]]] = {
+METHODS: dict[str, Serve] = {
     "ServerLive": server_live,
     "ServerReady": server_ready,
     "ModelReady": model_ready,

@@ -85,7 +85,10 @@ def decode(data: bytes, kind: Any) -> Any:
         raise RequestError(f"The message is not a valid {kind.DESCRIPTOR.name}.") from None
 
 
-def method(front: Front, serve: Callable[[Rpc], Awaitable[None]]) -> Any:
+Serve = Callable[[Rpc], Awaitable[None]]
+
+
+def method(front: Front, serve: Serve) -> Any:
     """On the wire every call is a stream of bytes.
 
     Serving it as one lets us check the key before reading, time a slow client out, and answer a

@@ -1,0 +1,213 @@
+"""An engine in another ovserve, reached over gRPC. Each job is one ModelStreamInfer call."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from typing import Any, Self
+
+import grpc
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ovserve.engine import remote_messages as messages
+from ovserve.engine.interface import Engine, EngineStats, Generation
+from ovserve.engine.roster import Ticket
+from ovserve.engine.token_stream import JobTicket, TokenStream
+from ovserve.protos.kserve import SERVICE, join_elements, message_class, read_parameters
+from ovserve.types import Encoded, Job, LoadError, RequestError, Status
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 1
+_PATIENCE_SECONDS = 10
+_CHANNEL_OPTIONS = (
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_reconnect_backoff_ms", 2_000),
+    ("grpc.keepalive_time_ms", 20_000),  # Else a job would wait for ever on a host that vanished.
+    ("grpc.enable_http_proxy", 0),
+)
+_PASSING_FAULTS = (
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.DEADLINE_EXCEEDED,
+    grpc.StatusCode.RESOURCE_EXHAUSTED,
+    grpc.StatusCode.CANCELLED,
+    grpc.StatusCode.INTERNAL,
+)
+
+
+class RemoteConfig(Struct, frozen=True, kw_only=True):
+    address: str
+    model: str
+    sample: Encoded
+    """The other server must decode these ids to this text, or it has another vocabulary."""
+    api_key: str = ""
+    tls: bool = False
+    certificate_authority: bytes | None = None
+
+
+class RemoteEngine(Engine):
+    def __init__(self, config: RemoteConfig) -> None:
+        """Use `start`."""
+        self._config = config
+        self._metadata = (("authorization", f"Bearer {config.api_key}"),) if config.api_key else ()
+        if config.tls:
+            credentials = grpc.ssl_channel_credentials(config.certificate_authority)
+            self._channel = grpc.aio.secure_channel(config.address, credentials, _CHANNEL_OPTIONS)
+        else:
+            self._channel = grpc.aio.insecure_channel(config.address, _CHANNEL_OPTIONS)
+        self._fault: str | None = ""
+        self._checked = False
+        self._jobs: dict[Ticket, asyncio.Task[None]] = {}
+        self._watcher: asyncio.Task[None] | None = None
+
+    @classmethod
+    async def start(cls, config: RemoteConfig) -> Self:
+        """The other server may come up later. One that is there and does not fit is a LoadError."""
+        engine = cls(config)
+        try:
+            engine._note(await engine._probe())
+        except BaseException:
+            await engine.close()
+            raise
+        engine._watcher = asyncio.create_task(engine._watch())
+        return engine
+
+    @property
+    def ready(self) -> bool:
+        return self._fault is None
+
+    def stats(self) -> EngineStats:
+        return EngineStats(running=len(self._jobs))
+
+    def submit(self, jobs: Sequence[Job]) -> Generation:
+        if not self._checked:
+            raise _unavailable()
+        stream = TokenStream(jobs, self._cancel)
+        for ticket in stream.tickets:
+            self._jobs[ticket] = asyncio.create_task(self._run(ticket))
+        return stream
+
+    async def close(self) -> None:
+        if self._watcher:
+            self._watcher.cancel()
+        for ticket in list(self._jobs):
+            ticket.fail(_unavailable())
+        await self._channel.close(None)
+
+    def _cancel(self, ticket: Ticket) -> None:
+        if task := self._jobs.pop(ticket, None):
+            task.cancel()
+
+    async def _run(self, ticket: JobTicket) -> None:
+        try:
+            await self._generate(ticket.remaining_job(), ticket)
+        except RequestError as error:
+            ticket.fail(error)
+        except Exception as error:
+            logger.error("A job on %r failed: %s", self._config.address, _describe(error))
+            ticket.fail(_unavailable())
+        finally:
+            self._jobs.pop(ticket, None)
+
+    async def _generate(self, job: Job, ticket: JobTicket) -> None:
+        method: Any = self._channel.unary_stream(f"/{SERVICE}/ModelStreamInfer")
+        request = messages.job_request(self._config.model, job)
+        call = method(request.SerializeToString(), metadata=self._metadata)
+        reader = messages.BatchReader(job)
+        try:
+            async for data in call:
+                message = message_class("ModelStreamInferResponse").FromString(data)
+                if message.error_message:
+                    await self._refused(job, ticket, _error_of(message))
+                    return
+                for batch in reader.read(message.infer_response):
+                    ticket.deliver(batch)
+        finally:
+            call.cancel()
+        if not reader.finished:
+            raise ConnectionError("the answer ended early")
+
+    async def _refused(self, job: Job, ticket: JobTicket, error: RequestError) -> None:
+        if error.status is Status.NOT_FOUND:  # Our setting is at fault, not the client.
+            raise ConnectionError(error.message)
+        if not job.grammar or error.param != messages.GRAMMAR_FIELD:
+            raise error
+        if not job.grammar.optional:
+            message = error.message.replace(messages.GRAMMAR_FIELD, job.grammar.param, 1)
+            raise RequestError(message, status=error.status, param=job.grammar.param)
+        await self._generate(replace(job, grammar=None), ticket)
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            try:
+                self._note(await self._probe())
+            except LoadError as error:
+                self._note(str(error))
+
+    def _note(self, fault: str | None) -> None:
+        if fault is None and self._fault is not None:
+            logger.info("The remote engine at %r is ready", self._config.address)
+        elif fault is not None and fault != self._fault:
+            logger.warning("The remote engine at %r is not ready: %s", self._config.address, fault)
+        self._fault = fault
+
+    async def _probe(self) -> str | None:
+        """Why the engine is not ready just now. Raises LoadError if waiting will not help."""
+        config = self._config
+        try:
+            asked = message_class("ModelReadyRequest")(name=config.model)
+            if not (await self._ask("ModelReady", asked, _PATIENCE_SECONDS)).ready:
+                return "its model is loading or restarting"
+            if not self._checked:
+                await self._check_vocabulary()
+        except grpc.aio.AioRpcError as error:
+            self._checked = False  # What answers next may serve another model.
+            if error.code() in _PASSING_FAULTS:
+                return _describe(error)
+            raise LoadError(
+                f"{config.address} will not serve tokens of {config.model!r}: {_describe(error)}"
+            ) from None
+        return None
+
+    async def _check_vocabulary(self) -> None:
+        config = self._config
+        options = {"echo": True, "max_tokens": 0}
+        request = messages.tokens_request(config.model, config.sample.token_ids, options)
+        for name in ("text_output", "output_ids"):
+            request.outputs.add(name=name)
+        outputs = messages.outputs_of(await self._ask("ModelInfer", request, None))
+        if outputs.get("text_output") != join_elements([config.sample.text.encode()]):
+            raise LoadError(
+                f"{config.model!r} at {config.address} has another vocabulary than this graph's "
+                "model. Name the same model on both sides."
+            )
+        self._checked = True
+
+    async def _ask(self, name: str, request: Any, timeout: float | None) -> Any:
+        method: Any = self._channel.unary_unary(f"/{SERVICE}/{name}")
+        data = await method(request.SerializeToString(), metadata=self._metadata, timeout=timeout)
+        return message_class(f"{name}Response").FromString(data)
+
+
+def _error_of(message: Any) -> RequestError:
+    details = read_parameters(message.infer_response)
+    return RequestError(
+        message.error_message,
+        status=Status(details.get("http_status", Status.INTERNAL)),
+        param=details.get("param"),
+        code=details.get("code"),
+    )
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, grpc.aio.AioRpcError):
+        return f"{error.code().name} {error.details()!r}"
+    return repr(error)
+
+
+def _unavailable() -> RequestError:
+    return RequestError(
+        "The remote engine is not available; the server's log says why.",
+        status=Status.UNAVAILABLE,
+    )
