@@ -1,0 +1,134 @@
+"""Run the benchmarks, save their figures, and judge them against the targets."""
+
+import argparse
+import asyncio
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from datetime import date
+from pathlib import Path
+
+from benchmarks import decoding, front, scheduling
+from benchmarks.arena import OURS, OVMS, Arena, Setup
+from benchmarks.chart import chart
+from benchmarks.contenders import LLAMA_FLAGS
+from benchmarks.report import report
+from benchmarks.results import Record, Results, describe_machine, read_results
+from ovserve.load.client import LoadFailure
+
+WORKLOADS = {
+    "streams": scheduling.streams,
+    "prefix": scheduling.prefix,
+    "overtaking": scheduling.overtaking,
+    "gaps": scheduling.gaps,
+    "agents": scheduling.agents,
+    "speculation": decoding.speculation,
+    "draft": decoding.draft,
+    "lora": decoding.lora,
+    "front": front.front,
+    "scaling": front.scaling,
+}
+_RESULTS = Path(__file__).with_name("results.json")
+_QUICK_RESULTS = Path(tempfile.gettempdir()) / "ovserve-bench-quick.json"
+
+
+def main() -> int:
+    parser = _parser()
+    arguments = parser.parse_args()
+    path = arguments.json or (_QUICK_RESULTS if arguments.quick else _RESULTS)
+    try:
+        setup = _setup(arguments)
+        results = read_results(path, quick=arguments.quick)
+    except ValueError as error:
+        parser.error(str(error))
+
+    names = [name for name in WORKLOADS if name in arguments.only]
+    rounds = arguments.rounds or setup.size(3, 1)
+    asyncio.run(_run(setup, names, rounds, results, path))
+    print(report(results))
+    if arguments.chart:
+        arguments.chart.parent.mkdir(parents=True, exist_ok=True)
+        arguments.chart.write_text(chart(results), encoding="utf-8")
+    return int(any(results.workloads[name].failures for name in names))
+
+
+async def _run(setup: Setup, names: list[str], rounds: int, results: Results, path: Path) -> None:
+    machine, llama = describe_machine(), _describe_llama(setup)
+    arena = Arena(setup)
+    try:
+        for name in names:
+            record = Record(date=date.today().isoformat(), machine=machine, llama=llama)
+            start = time.perf_counter()
+            for arena.round in range(rounds):
+                _say(f"{name}, round {arena.round + 1} of {rounds}")
+                try:
+                    record.rounds.append(await WORKLOADS[name](arena))
+                except LoadFailure as error:
+                    _say(f"  failed: {error}")
+                    record.failures.append(str(error))
+            await arena.dismiss(keep=(OURS, OVMS))
+            record.seconds = round(time.perf_counter() - start, 1)
+            results.workloads[name] = record
+            results.save(path)
+            _say(f"  {record.seconds:.0f} s, saved to {path}")
+    finally:
+        await arena.dismiss()
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add(
+        "--only",
+        nargs="*",
+        choices=WORKLOADS,
+        default=list(WORKLOADS),
+        metavar="NAME",
+        help=f"of {', '.join(WORKLOADS)}; with no name, report the saved figures",
+    )
+    add("--rounds", type=int, metavar="N", help="default: 3")
+    add("--quick", action="store_true", help="check the harness: 135M, tiny sizes, one round")
+    add("--json", type=Path, metavar="PATH", help="default: benchmarks/results.json")
+    add("--chart", type=Path, metavar="PATH", help="draw an SVG chart")
+    add("--llama-server", metavar="PATH", help="default: llama-server on PATH")
+    add("--gguf", type=Path, metavar="PATH", help="the same model in Q8_0, for llama-server")
+    add("--llama-flags", default="", metavar="FLAGS", help="after ours, which they override")
+    return parser
+
+
+def _setup(arguments: argparse.Namespace) -> Setup:
+    program = shutil.which(arguments.llama_server or "llama-server")
+    if arguments.rounds is not None and arguments.rounds < 1:
+        raise ValueError("--rounds must be at least 1")
+    if arguments.llama_server and not program:
+        raise ValueError(f"--llama-server: {arguments.llama_server} is no program")
+    if arguments.gguf and not arguments.gguf.is_file():
+        raise ValueError(f"--gguf: {arguments.gguf} is no file")
+    if arguments.only and not (program and arguments.gguf):
+        _say(f"Skipping llama.cpp, for want of {'--gguf' if program else 'llama-server'}.")
+    return Setup(
+        quick=arguments.quick,
+        llama_server=program,
+        gguf=arguments.gguf,
+        llama_flags=(*LLAMA_FLAGS, *shlex.split(arguments.llama_flags)),
+    )
+
+
+def _describe_llama(setup: Setup) -> str:
+    if not (setup.llama_server and setup.gguf):
+        return ""
+    run = subprocess.run([setup.llama_server, "--version"], capture_output=True, text=True)
+    lines = (run.stdout + run.stderr).splitlines()
+    version = next((line for line in lines if line.startswith("version")), "")
+    return f"llama-server {version}; {setup.gguf.name}; `{shlex.join(setup.llama_flags)}`"
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,97 @@
+"""Workloads for the front alone. Each call is one round.
+
+They go by the front's CPU time, since the client and the scripted engine share its machine.
+"""
+
+import asyncio
+from functools import partial
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from benchmarks import graph_overhead
+from benchmarks.arena import Arena, Metrics, Round
+from benchmarks.contenders import (
+    Contender,
+    cpu_seconds,
+    peak_megabytes,
+    resident_megabytes,
+    scripted_front,
+)
+from ovserve.load.client import Ask
+from ovserve.load.traffic import random_text, run_streams
+
+FRONT = "front"
+GRAPH = "graph"
+
+# 256 streams at this pace are a little over 10,000 tokens a second.
+_TOKEN_SECONDS = 0.025
+_MEMORY_SAMPLE_SECONDS = 0.02
+# The allocator takes memory in pieces of about this size, so less growth cannot be seen.
+_LEAST_MEGABYTES = 1.0
+_CPU_CLOCK_SECONDS = 0.01
+
+
+class _Load(Struct, frozen=True, kw_only=True):
+    prompt: int = 32
+    output: int
+    streams: int
+    requests_per_stream: int = 1
+    token_seconds: float = _TOKEN_SECONDS
+
+
+# Each is large enough, before it grows, for the CPU clock to measure.
+SCALED = {
+    "prompt": _Load(prompt=800, output=1, streams=16, requests_per_stream=8, token_seconds=0),
+    "output": _Load(output=200, streams=16, token_seconds=0.001),
+    "streams": _Load(output=64, streams=40),
+}
+
+
+async def front(arena: Arena) -> Round:
+    size = arena.setup.size
+    load = _Load(output=size(128, 8), streams=256)
+    served = await arena.take_turns(
+        {FRONT: partial(scripted_front, arena.setup.model(), load.token_seconds)},
+        partial(_cost, load),
+    )
+    measure = partial(graph_overhead.measure, 256, size(64, 8), repeats=3)
+    return {"256 streams": served | {GRAPH: {"µs a token": await asyncio.to_thread(measure)}}}
+
+
+async def scaling(arena: Arena) -> Round:
+    async def turn(axis: str, load: _Load, contender: Contender) -> Metrics:
+        idle = resident_megabytes(contender.process)
+        metrics = {}
+        for factor in (1, 10):
+            cost = await _cost(replace(load, **{axis: getattr(load, axis) * factor}), contender)
+            metrics[f"{factor}×, CPU s"] = cost["CPU s"]
+            if arena.round == 0:  # Later rounds reuse the memory that this one took.
+                metrics[f"{factor}×, added MB"] = max(cost["memory, MB"] - idle, _LEAST_MEGABYTES)
+        return metrics
+
+    cases = {}
+    for axis, load in SCALED.items():
+        if arena.setup.quick:
+            load = replace(load, streams=2, output=min(load.output, 8))
+        entrant = partial(scripted_front, arena.setup.model(), load.token_seconds)
+        case = await arena.take_turns({axis: entrant}, partial(turn, axis, load))
+        cases[axis] = {FRONT: case[axis]}
+    return cases
+
+
+async def _cost(load: _Load, contender: Contender) -> Metrics:
+    requests = load.streams * load.requests_per_stream
+    asks = [Ask(random_text(load.prompt), load.output, chat=True) for _ in range(requests)]
+    async with peak_megabytes(contender.process, _MEMORY_SAMPLE_SECONDS) as peak:
+        before = cpu_seconds(contender.process)
+        timings = await run_streams(contender, asks, load.streams)
+        seconds = max(cpu_seconds(contender.process) - before, _CPU_CLOCK_SECONDS)
+    # A front that falls behind joins tokens in one event, which is cheaper. They count as one.
+    events = sum(len(timing.arrivals) for timing in timings)
+    return {
+        "tokens a CPU second": events / seconds,
+        "tokens an event": requests * load.output / events,
+        "CPU s": seconds,
+        "memory, MB": peak(),
+    }

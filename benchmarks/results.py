@@ -1,0 +1,75 @@
+"""What the benchmark stores: each round's figures, by workload, case, contender and metric."""
+
+import platform
+from importlib.metadata import version
+from pathlib import Path
+
+import msgspec
+import openvino as ov
+import psutil
+from msgspec import Struct
+
+from benchmarks.arena import Round
+
+VERSION = 1
+
+
+class Record(Struct, kw_only=True):
+    """One run of one workload."""
+
+    date: str
+    machine: str
+    llama: str
+    """llama-server's version and flags, if it was there."""
+    seconds: float = 0
+    rounds: list[Round] = []
+    failures: list[str] = []
+    """One for each round that gave no figures."""
+
+
+class Results(Struct, kw_only=True):
+    version: int = VERSION
+    quick: bool
+    workloads: dict[str, Record] = {}
+
+    def save(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(msgspec.json.format(msgspec.json.encode(self)) + b"\n")
+
+
+class Figure(Struct, frozen=True):
+    workload: str
+    case: str
+    contender: str
+    metric: str
+
+    def values(self, results: Results) -> list[float]:
+        """One for each round that has it."""
+        record = results.workloads.get(self.workload)
+        rounds = record.rounds if record else []
+        found = [each.get(self.case, {}).get(self.contender, {}) for each in rounds]
+        return [metrics[self.metric] for metrics in found if self.metric in metrics]
+
+
+def read_results(path: Path, *, quick: bool) -> Results:
+    """Raises `ValueError` for a file that this run's figures do not belong in."""
+    if not path.exists():
+        return Results(quick=quick)
+    try:
+        results = msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=Results)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise ValueError(f"{path} holds no results of this benchmark: {error}") from error
+    if results.version != VERSION:
+        raise ValueError(f"{path} has version {results.version}, not {VERSION}")
+    if results.quick != quick:
+        raise ValueError(f"{path} is from a run {'with' if results.quick else 'without'} --quick")
+    return results
+
+
+def describe_machine() -> str:
+    processor = ov.Core().get_property("CPU", "FULL_DEVICE_NAME").strip()
+    cores, memory = psutil.cpu_count(logical=False), psutil.virtual_memory().total / 2**30
+    return (
+        f"{processor}, {cores} cores, {memory:.0f} GiB; {platform.system()}; "
+        f"Python {platform.python_version()}; OpenVINO GenAI {version('openvino-genai')}"
+    )
