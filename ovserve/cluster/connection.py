@@ -16,10 +16,11 @@ from ovserve.types import LoadError
 
 LOCAL_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_agent_register_timeout_ms": "120000",  # On a busy machine, its agent starts slowly.
     # Despite its name, this works on every system. Ray then takes the loopback address, and does
     # not open a socket toward a public DNS server to learn its own.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # At Ray's default of 15, any other program on the machine would starve the engines.
+    "RAY_worker_niceness": "0",
 }
 NO_ACCELERATORS: dict[str, Any] = {"num_gpus": 0, "resources": {"TPU": 0}}
 """OpenVINO finds devices itself, and Ray would ask Google's metadata server about a TPU."""
@@ -73,7 +74,17 @@ def _local() -> Iterator[None]:
     import ray
 
     try:
-        with without_api_server():
+        _start()
+        yield
+    finally:
+        started = psutil.Process().children(recursive=True)
+        ray.shutdown()
+        _end(started)
+
+
+def _start() -> None:
+    with without_api_server():
+        try:
             _init(
                 address="local",
                 include_dashboard=False,
@@ -83,11 +94,10 @@ def _local() -> Iterator[None]:
                 _system_config={"enable_worker_prestart": False},
                 **NO_ACCELERATORS,
             )
-        yield
-    finally:
-        started = psutil.Process().children(recursive=True)
-        ray.shutdown()
-        _end(started)
+        except Exception as error:  # Ray raises nothing narrower.
+            raise LoadError(
+                f"Ray did not start, which can happen on a very busy machine. It said: {error}"
+            ) from error
 
 
 def _init(**settings: Any) -> None:
