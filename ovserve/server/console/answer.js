@@ -45,7 +45,9 @@ export class Answer {
     if (this.#usage) {
       const cached = this.#usage.prompt_tokens_details?.cached_tokens;
       const prompt = count(this.#usage.prompt_tokens, "token");
-      figures.push(`${prompt} in${cached ? ` (${figure(cached)} cached)` : ""}, ${figure(tokens)} out`);
+      figures.push(
+        `${prompt} in${cached ? ` (${figure(cached)} cached)` : ""}, ${figure(tokens)} out`,
+      );
     }
     return figures;
   }

@@ -8,7 +8,12 @@ export class AnswerView {
   #around;
   #frame = null;
   #thought = html("p");
-  #reasoning = html("details", { open: "", hidden: "" }, html("summary", {}, "Reasoning"), this.#thought);
+  #reasoning = html(
+    "details",
+    { open: "", hidden: "" },
+    html("summary", {}, "Reasoning"),
+    this.#thought,
+  );
   #content = new Markdown();
   #calls = html("form", { class: "calls" });
   #figures = html("p", { class: "figures" });
@@ -59,7 +64,11 @@ export class AnswerView {
     });
     this.#calls.addEventListener("submit", (event) => {
       event.preventDefault();
-      const result = (call, index) => ({ role: "tool", tool_call_id: call.id, content: fields[index].value });
+      const result = (call, index) => ({
+        role: "tool",
+        tool_call_id: call.id,
+        content: fields[index].value,
+      });
       send(this.#answer.calls.map(result));
     });
     // Not from under the hands of a user who has begun the next message.

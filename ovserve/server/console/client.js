@@ -10,7 +10,11 @@ export async function get(path) {
 
 /** Yields the chunks of a chat completion, and throws unless it reaches its end. */
 export async function* streamChat(request, signal) {
-  const body = JSON.stringify({ ...request, stream: true, stream_options: { include_usage: true } });
+  const body = JSON.stringify({
+    ...request,
+    stream: true,
+    stream_options: { include_usage: true },
+  });
   const response = await send("v1/chat/completions", () => ({ method: "POST", body, signal }));
   for await (const line of lines(response.body)) {
     if (line === "data: [DONE]") return;

@@ -6,10 +6,11 @@ import { layOut } from "./layout.js";
 import { route } from "./wires.js";
 
 const LEAST_NODE_WIDTH = 156;
+const LEAST_END_WIDTH = 64;
 const PADDING = 12;
 const MARGIN = 8;
 const LEAST_SHARE = 0.03; // A shorter bar would look like a speck.
-const LEAST_SCALE = 0.62;
+const LEAST_SCALE = 0.55;
 
 const ruler = document.createElement("canvas").getContext("2d");
 let drawn = { json: null, parts: new Map(), paths: [] };
@@ -25,14 +26,19 @@ export function showGraph(model) {
 }
 
 function draw(graph) {
-  ruler.font = `600 13px ${getComputedStyle(document.body).fontFamily}`;
   const layout = layOut(graph, widthOf);
   const wires = route(layout);
   const picture = svg(
     "svg",
     { role: "list" },
     svg("defs", {}, ["stream", "back", "side"].map(arrowhead)),
-    svg("g", { "aria-hidden": true }, layout.frames.map(drawFrame), wires.map(drawWire), drawLabels(wires)),
+    svg(
+      "g",
+      { "aria-hidden": true },
+      layout.frames.map(drawFrame),
+      wires.map(drawWire),
+      drawLabels(wires),
+    ),
     layout.nodes.map((node) => (node.role ? drawEnd(node) : drawNode(node))),
   );
   byId("drawing").replaceChildren(picture);
@@ -46,12 +52,26 @@ function draw(graph) {
 }
 
 function widthOf(node) {
-  const width = ruler.measureText(node.label).width + 2 * PADDING;
-  return Math.ceil(Math.max(width, node.role ? 64 : LEAST_NODE_WIDTH));
+  const width = measure(node.label, "600 13px") + 2 * PADDING;
+  if (node.role) return Math.max(width, LEAST_END_WIDTH);
+  return Math.max(width, measure(kindOf(node), "11px") + 2 * PADDING, LEAST_NODE_WIDTH);
 }
 
+function measure(text, style) {
+  ruler.font = `${style} ${getComputedStyle(document.body).fontFamily}`;
+  return Math.ceil(ruler.measureText(text).width);
+}
+
+const kindOf = (node) => node.calculator.replace(/(.)Calculator$/, "$1");
+
 function outline(box, rx) {
-  return svg("rect", { x: box.x - box.width / 2, y: box.top, width: box.width, height: box.bottom - box.top, rx });
+  return svg("rect", {
+    x: box.x - box.width / 2,
+    y: box.top,
+    width: box.width,
+    height: box.bottom - box.top,
+    rx,
+  });
 }
 
 function drawNode(node) {
@@ -111,18 +131,29 @@ function drawLabels(wires) {
 }
 
 function arrowhead(kind) {
-  const size = { markerWidth: 7, markerHeight: 7, markerUnits: "userSpaceOnUse", refX: 7, refY: 3.5 };
-  return svg("marker", { id: `arrow-${kind}`, class: kind, orient: "auto", ...size }, svg("path", { d: "M0 0 7 3.5 0 7z" }));
+  const size = {
+    markerWidth: 7,
+    markerHeight: 7,
+    markerUnits: "userSpaceOnUse",
+    refX: 7,
+    refY: 3.5,
+  };
+  return svg(
+    "marker",
+    { id: `arrow-${kind}`, class: kind, orient: "auto", ...size },
+    svg("path", { d: "M0 0 7 3.5 0 7z" }),
+  );
 }
 
 function showTimings(timings) {
   const longest = Math.max(...[...timings.values()].map((timing) => timing.seconds));
-  const skipped = (node) => timings.size > 0 && !node.role && !node.loadsOnly && !timings.get(node.name)?.calls;
-  const note = timings.size ? "Time in each node, for the last request" : "No request yet";
+  const skipped = (node) =>
+    timings.size > 0 && !node.role && !node.loadsOnly && !timings.get(node.name)?.calls;
+  const note = timings.size ? "Times of the last request" : "No request yet";
   setText(byId("graph-note"), note);
   for (const [node, { element, detail, bar }] of drawn.parts) {
     const timing = timings.get(node.name);
-    let text = node.loadsOnly ? "loaded once" : skipped(node) ? "not called" : "–";
+    let text = skipped(node) ? "not called" : kindOf(node);
     if (timing?.calls) text = `${duration(timing.seconds)} · ${count(timing.calls, "call")}`;
     setText(detail, text);
     element.setAttribute("aria-label", `${node.name}: ${text}`);
@@ -131,5 +162,10 @@ function showTimings(timings) {
     const share = (timing?.seconds ?? 0) / longest;
     bar.setAttribute("width", share >= LEAST_SHARE ? share * (node.width - 2 * PADDING) : 0);
   }
-  for (const { element, ends } of drawn.paths) element.classList.toggle("skipped", ends.some(skipped));
+  for (const { element, ends } of drawn.paths)
+    element.classList.toggle("skipped", ends.some(skipped));
 }
+
+byId("widen").addEventListener("click", () => {
+  byId("widen").ariaPressed = document.querySelector("main").classList.toggle("widened");
+});

@@ -6,7 +6,7 @@ const NODE_HEIGHT = 44;
 const END_HEIGHT = 24;
 const ROW_GAP = 32;
 const COLUMN_GAP = 26;
-const FRAME = { side: 30, above: 22, below: 10 };
+const FRAME = { side: 23, above: 22, below: 10 };
 
 /** `widthOf(node)` measures a node. The graph's own inputs and outputs become nodes too. */
 export function layOut(graph, widthOf) {
@@ -39,7 +39,8 @@ function connect(graph) {
   }
   const ends = { input: new Map(), output: new Map() };
   const end = (role, name) => {
-    if (!ends[role].has(name)) ends[role].set(name, { ...blank(), role, name, label: name, path: [] });
+    if (!ends[role].has(name))
+      ends[role].set(name, { ...blank(), role, name, label: name, path: [] });
     return ends[role].get(name);
   };
   const edges = graph.edges.map((edge) => ({
@@ -63,7 +64,10 @@ function connect(graph) {
 /** Writers come before their readers in `nodes`, back edges aside. */
 function assignRows(nodes) {
   for (const node of nodes) {
-    node.first = node.last = Math.max(0, ...node.incoming.map((edge) => (edge.source.last ?? 0) + 1));
+    node.first = node.last = Math.max(
+      0,
+      ...node.incoming.map((edge) => (edge.source.last ?? 0) + 1),
+    );
   }
   // A model is drawn just above its first reader, rather than at the top.
   for (const node of nodes.toReversed()) {
@@ -87,7 +91,8 @@ function pack(label, nodes, depth) {
   const right = Math.max(...children.map((box) => box.x + box.width / 2));
   const first = Math.min(...children.map((box) => box.first));
   const last = Math.max(...children.map((box) => box.last));
-  const deepest = (side, atEdge) => Math.max(...children.filter(atEdge).map((box) => box[side] ?? 0));
+  const deepest = (side, atEdge) =>
+    Math.max(...children.filter(atEdge).map((box) => box[side] ?? 0));
   return {
     label,
     children,
@@ -133,7 +138,10 @@ function wantedX(box, fixed) {
 
 /** Gives each box its `top` and `bottom`, and each node the `ceiling` and `floor` of its row. */
 function assignHeights(nodes, frames) {
-  const rows = Map.groupBy(nodes.toSorted((a, b) => a.first - b.first), (node) => node.first);
+  const rows = Map.groupBy(
+    nodes.toSorted((a, b) => a.first - b.first),
+    (node) => node.first,
+  );
   let y = 0;
   for (const [row, members] of rows) {
     y += Math.max(0, ...frames.filter((frame) => frame.first === row).map((frame) => frame.above));
@@ -158,5 +166,6 @@ function move(box, distance) {
 }
 
 const nodesIn = (box) => box.children?.flatMap(nodesIn) ?? [box];
-const framesIn = (frame) => frame.children.filter((box) => box.children).flatMap((box) => [box, ...framesIn(box)]);
+const framesIn = (frame) =>
+  frame.children.filter((box) => box.children).flatMap((box) => [box, ...framesIn(box)]);
 const mean = (values) => values.reduce((total, value) => total + value, 0) / values.length;

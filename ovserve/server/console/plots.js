@@ -43,14 +43,21 @@ function draw({ title, least, series }, readings) {
     html("p", { class: "values" }, values),
     html("p", { class: "axis", "aria-hidden": true }, figure(top)),
     chart,
-    html("p", { class: "axis", "aria-hidden": true }, html("span", {}, "1 min ago"), html("span", {}, "now")),
+    html(
+      "p",
+      { class: "axis", "aria-hidden": true },
+      html("span", {}, "1 min ago"),
+      html("span", {}, "now"),
+    ),
   );
 }
 
 function curve(readings, field, top, index) {
   const now = readings.at(-1).time;
   const x = (reading) => SIZE * (1 - (now - reading.time) / WINDOW_SECONDS);
-  const points = readings.map((reading) => `${x(reading)},${SIZE * (1 - reading[field] / top)}`).join(" ");
+  const points = readings
+    .map((reading) => `${x(reading)},${SIZE * (1 - reading[field] / top)}`)
+    .join(" ");
   return svg(
     "g",
     { class: `series-${index}` },

@@ -6,19 +6,22 @@
 import { nearestFree, shareRows } from "./layout.js";
 
 const LANE_GAP = 15;
-const CORNER = 8;
+const CORNER = 6;
 const BEND = 20;
-const PORT_OFFSETS = [0, 11, -11, 17, -17];
+const PORT_OFFSETS = [0, 12, -12, 6, -6];
 
 /** Each wire has its `kind`, its `edges`, a path for each of them, and a place for its label. */
 export function route({ nodes, edges }) {
   const isShort = (edge) => edge.kind !== "back" && edge.target.first === edge.source.first + 1;
   const id = (node) => nodes.indexOf(node);
   const groups = (list, key) => [...Map.groupBy(list, key).values()];
-  const short = groups(edges.filter(isShort), (edge) => [id(edge.source), id(edge.target), edge.kind].join());
+  const short = groups(edges.filter(isShort), (edge) =>
+    [id(edge.source), id(edge.target), edge.kind].join(),
+  );
   // All the side packets of a node travel together.
-  const long = groups(edges.filter((edge) => !isShort(edge)), (edge) =>
-    [id(edge.source), edge.kind, edge.kind === "side" ? "" : edge.name].join(),
+  const long = groups(
+    edges.filter((edge) => !isShort(edge)),
+    (edge) => [id(edge.source), edge.kind, edge.kind === "side" ? "" : edge.name].join(),
   );
   const board = { nodes, lanes: [], portsUsed: new Map() };
   // Shorter lanes go first, and so lie nearer to the nodes and are crossed less.
@@ -31,7 +34,9 @@ function direct(edges) {
   const [from, to] = [portToward(source, target.x), portToward(target, source.x)];
   const path = `M${from} ${source.bottom}V${source.floor}${bend(from, source.floor, to, target.ceiling)}V${target.top}`;
   // Edges that fan out or join are labelled on their outer side.
-  const fansOut = source.outgoing.some((edge) => edge.target !== target && edge.target.first === target.first);
+  const fansOut = source.outgoing.some(
+    (edge) => edge.target !== target && edge.target.first === target.first,
+  );
   const leftward = fansOut ? to < from - 1 : from < to - 1;
   const x = leftward ? Math.min(from, to) - 6 : Math.max(from, to) + 6;
   const label = { x, y: (source.floor + target.ceiling) / 2 + 2, leftward };
@@ -41,12 +46,12 @@ function direct(edges) {
 function alongLane(edges, board) {
   const { source, kind } = edges[0];
   const x = claimLane(edges, board);
-  const start = leave(source, x, kind === "back" ? -1 : 1, board);
   const targets = [...new Set(edges.map((edge) => edge.target))];
-  const paths = targets.map((target) => {
-    const downward = target.first > source.first;
-    return { d: start + enter(target, x, downward ? 1 : -1, board), source, target };
-  });
+  const branches = targets.map((target) =>
+    enter(target, x, target.first > source.first ? 1 : -1, board),
+  );
+  const start = leave(source, x, kind === "back" ? -1 : 1, board);
+  const paths = targets.map((target, index) => ({ d: start + branches[index], source, target }));
   const nearest = targets.reduce((a, b) => (a.first < b.first ? a : b));
   const y = (source.top + source.bottom + nearest.top + nearest.bottom) / 4;
   return { kind, edges, paths, label: { x, y, upright: true } };
@@ -102,7 +107,10 @@ function sidePort(node, x, { nodes, portsUsed }) {
   const edge = node.x + (side * node.width) / 2;
   const [left, right] = [Math.min(edge, x), Math.max(edge, x)];
   const inTheWay = (other) =>
-    other !== node && shareRows(other, node) && other.x + other.width / 2 > left && other.x - other.width / 2 < right;
+    other !== node &&
+    shareRows(other, node) &&
+    other.x + other.width / 2 > left &&
+    other.x - other.width / 2 < right;
   if (side * (x - edge) < CORNER || nodes.some(inTheWay)) return null;
 
   const key = [nodes.indexOf(node), side].join();

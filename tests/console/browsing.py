@@ -1,0 +1,52 @@
+"""Drives the console in the Chromium that is on PATH."""
+
+import shutil
+from contextlib import contextmanager
+
+from playwright.sync_api import expect, sync_playwright
+
+from tests.serving import PATIENCE
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+
+expect.set_options(timeout=PATIENCE * 1000 / 5)
+
+
+@contextmanager
+def chromium():
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
+        try:
+            yield browser
+        finally:
+            browser.close()
+
+
+def choose(page, model):
+    page.get_by_role("combobox", name="Model").select_option(model)
+
+
+def set_up(page, **fields):
+    page.get_by_role("button", name="Settings").click()
+    for name, value in fields.items():
+        page.locator(f"#settings [name={name}]").fill(str(value))
+    page.get_by_role("button", name="Settings").click()
+
+
+def say(page, text):
+    page.get_by_role("textbox", name="Message").fill(text)
+    page.keyboard.press("Enter")
+
+
+def finished_answer(page):
+    answer = page.locator(".assistant").last
+    expect(answer).to_have_class("assistant")
+    return answer
