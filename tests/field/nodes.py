@@ -1,0 +1,48 @@
+"""Nodes that give a graph one of this package's engines. The file is copied beside the graphs."""
+
+from functools import partial
+
+from msgspec.structs import replace
+
+from ovserve.chat.model import ChatModel
+from ovserve.engine.interface import Engine
+from ovserve.engine.supervisor import WorkerEngine
+from ovserve.graph import Calculator, SideInput, SideOutput
+from tests.field.engines import load_cramped, load_fragile, parrot
+from tests.scripted import CONFIG, ScriptedEngine
+
+
+class EngineNode(Calculator):
+    model = SideInput(ChatModel)
+    engine = SideOutput(Engine)
+
+    loaded = None
+
+    async def load(self):
+        self.loaded = await self.start(self.model.value)
+        yield self.engine(self.loaded)
+
+    async def unload(self):
+        if self.loaded:
+            await self.loaded.close()
+
+
+class ParrotCalculator(EngineNode):
+    async def start(self, model):
+        return ScriptedEngine(partial(parrot, model.tokenizer))
+
+
+class FragileCalculator(EngineNode):
+    """Its worker does not finish loading while the graph's folder has a file called `gate`."""
+
+    async def start(self, model):
+        load = partial(load_fragile, self.directory / "gate")
+        return await WorkerEngine.start(CONFIG, max_queue=64, step_timeout=300, load=load)
+
+
+class CrampedCalculator(EngineNode):
+    """The real model, with a smaller cache than a graph's options can ask for."""
+
+    async def start(self, model):
+        config = replace(CONFIG, options=model.options, model=model.info, cache_dir=self.directory)
+        return await WorkerEngine.start(config, max_queue=64, step_timeout=300, load=load_cramped)
