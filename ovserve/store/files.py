@@ -22,10 +22,20 @@ def read_text(path: Path) -> str:
         raise LoadError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
 
 
+def read_key(path: Path) -> str:
+    """An API key: the file's first line."""
+    key = read_text(path).partition("\n")[0].strip()
+    if not (key and key.isascii() and key.isprintable()):
+        raise LoadError(f"The first line of {path} should hold the API key, in printable ASCII.")
+    return key
+
+
 def read_json(path: Path, shape: type[T]) -> T:
     """Python's parser reads it: transformers writes `Infinity`, and errors give a line."""
     try:
-        return msgspec.convert(json.loads(read_text(path)), shape)
+        document = json.loads(read_text(path))
+        json.dumps(document, ensure_ascii=False).encode()  # Half of a surrogate pair is not text.
+        return msgspec.convert(document, shape)
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise LoadError(f"{path} is not valid: {error}.") from error
 

@@ -2,7 +2,9 @@
 
 import struct
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Annotated, Any, BinaryIO
+
+import msgspec
 
 from ovserve.types.errors import LoadError
 from ovserve.types.model import ModelInfo
@@ -25,6 +27,7 @@ _NUMBERS = {
 }
 _STRING, _ARRAY = 8, 9
 _CONTROL_TOKEN, _USER_TOKEN = 3, 4
+_Size = Annotated[int, msgspec.Meta(gt=0)]
 
 _CONFIG_NAMES = {
     "context_length": "max_position_embeddings",
@@ -50,22 +53,32 @@ def read_gguf_info(path: Path) -> ModelInfo:
         )
     try:
         return _describe(path, architecture, metadata)
-    except (KeyError, IndexError, TypeError) as error:
+    except IndexError as error:
+        raise LoadError(f"{path} has wrong metadata: more token types than tokens.") from error
+    except ValueError as error:
         raise LoadError(f"{path} has missing or wrong metadata ({error}).") from error
 
 
+def _field(metadata: dict[str, Any], key: str, shape: Any, default: Any = None) -> Any:
+    try:
+        return msgspec.convert(metadata.get(key, default), shape)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"{key}: {error}") from None
+
+
 def _describe(path: Path, architecture: str, metadata: dict[str, Any]) -> ModelInfo:
-    tokens = metadata["tokenizer.ggml.tokens"]
-    kinds = metadata["tokenizer.ggml.token_type"]
+    tokens = _field(metadata, "tokenizer.ggml.tokens", list[str])
+    kinds = _field(metadata, "tokenizer.ggml.token_type", list[int])
     added = {
         tokens[index]: index
         for index, kind in enumerate(kinds)
         if kind in (_CONTROL_TOKEN, _USER_TOKEN)
     }
     ids = {
-        name: metadata[key]
+        name: token_id
         for name in (*_TOKEN_NAMES, "eot", "eom")
-        if metadata.get(key := f"tokenizer.ggml.{name}_token_id", len(tokens)) < len(tokens)
+        if (token_id := _field(metadata, f"tokenizer.ggml.{name}_token_id", int, -1))
+        in range(len(tokens))
     }
     ends = [ids[name] for name in ("eos", "eot", "eom") if name in ids]
     ends += [added[text] for text in _TURN_ENDS if text in added]
@@ -77,7 +90,7 @@ def _describe(path: Path, architecture: str, metadata: dict[str, Any]) -> ModelI
     return ModelInfo(
         path=path,
         model_type=architecture,
-        context_length=metadata[f"{architecture}.context_length"],
+        context_length=_field(metadata, f"{architecture}.context_length", _Size),
         vocab_size=len(tokens),
         eos_token_ids=tuple(dict.fromkeys(ends)),
         chat_templates={

@@ -24,6 +24,11 @@ def default_store(settings: Settings | None = None) -> Path:
     return PACKAGE.parent / "models" if _in_checkout() else user_cache_path("ovserve") / "models"
 
 
+def compiled_cache(settings: Settings) -> Path:
+    """Where compiled models and tuning profiles go."""
+    return absolute(settings.cache_dir or user_cache_path("ovserve") / "compiled")
+
+
 def model_location(models_path: str, directory: Path, settings: Settings) -> Path:
     """A path from a graph. To the ready graphs `../models` is the store, wherever that is."""
     path = absolute(models_path, directory)
@@ -36,7 +41,7 @@ def model_location(models_path: str, directory: Path, settings: Settings) -> Pat
 def find_graph(path: Path | str) -> Path:
     """The file itself if there is one. Else `llm` and `graphs/llm.pbtxt` mean the ready graph."""
     path = Path(path)
-    for own in (path.expanduser(), path.expanduser() / "graph.pbtxt"):
+    for own in (_expanded(path), _expanded(path) / "graph.pbtxt"):
         if own.is_file():
             return own
     ready = {graph.stem: graph for graph in sorted(shipped("graphs").glob("*.pbtxt"))}
@@ -48,7 +53,12 @@ def find_graph(path: Path | str) -> Path:
 
 def absolute(path: Path | str, directory: Path | None = None) -> Path:
     """A path as a user typed it, made absolute. Links that it names keep their names."""
-    return Path(os.path.normpath((directory or Path()).resolve() / Path(path).expanduser()))
+    return Path(os.path.normpath((directory or Path()).resolve() / _expanded(path)))
+
+
+def _expanded(path: Path | str) -> Path:
+    """As in a shell, `~name` stays as it is when there is no such user. pathlib would raise."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def _in_checkout() -> bool:

@@ -152,3 +152,17 @@ def test_a_damaged_gguf_is_read_or_refused(tmp_path, position, byte):
     data[position] = byte
     with suppress(LoadError):
         assert read_model_info(write(tmp_path, {"m.gguf": bytes(data)})).vocab_size == 5
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("llama.context_length", "128"),
+        ("llama.context_length", 0),
+        ("tokenizer.ggml.tokens", [1, 2, 3, 4, 5]),
+        ("tokenizer.ggml.eos_token_id", [2]),
+    ],
+)
+def test_gguf_metadata_of_the_wrong_type_is_named(tmp_path, key, value):
+    with pytest.raises(LoadError, match=key):
+        read_model_info(write(tmp_path, {"m.gguf": gguf(**{key: value})}))

@@ -113,3 +113,14 @@ def test_concurrent_edits_all_land_and_readers_see_whole_files(tmp_path):
     with ThreadPoolExecutor(6) as pool:
         assert all(pool.map(add, names))
     assert set(read_config(path).graphs) == set(names)
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_folders_name(tmp_path, monkeypatch):
+    monkeypatch.delenv("USERNAME", raising=False)  # Windows would guess a home from it.
+    config = read_config(config_file(tmp_path, listed({"name": "a", "base_path": "~old models"})))
+    assert config.graphs == {"a": tmp_path / "~old models" / "graph.pbtxt"}
+
+
+def test_half_of_a_surrogate_pair_is_refused(tmp_path):
+    with pytest.raises(LoadError, match="surrogates"):
+        read_config(config_file(tmp_path, listed({"name": "a", "base_path": "\ud800"})))
