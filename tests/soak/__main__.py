@@ -1,0 +1,60 @@
+"""Send mixed requests to the real 135M model while its worker is killed and its graph reloaded."""
+
+import argparse
+import asyncio
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tests.models import exported
+from tests.serving import model_graph, serving
+from tests.soak.dialects import MODEL
+from tests.soak.soak import CLIENTS, Soak
+
+# So few sequences make the KV cache small, so that it fills early and hides no leak.
+OPTIONS = f"enable_prefix_caching: true max_num_seqs: {CLIENTS}"
+REQUESTS_TO_LEVEL_OFF = 2000
+ROW = "{:<6}{:>10}{:>13}{:>12}{:>13}"
+
+
+def print_round(number, sample):
+    front, worker = sample.front, sample.worker
+    figures = (front.mib, front.descriptors, worker.mib, worker.descriptors)
+    print(ROW.format(number, *figures), flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
+    parser.add_argument("--requests", type=int, default=REQUESTS_TO_LEVEL_OFF)
+    parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--reloads", type=int, default=3)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+
+    model = exported("HuggingFaceTB/SmolLM2-135M-Instruct")
+    began = time.monotonic()
+    with tempfile.TemporaryDirectory() as folder:
+        graph = Path(folder) / f"{MODEL}.pbtxt"
+        graph.write_text(model_graph(model, OPTIONS))
+        with serving("--config", graph, "--file_system_poll_wait_seconds", 0) as server:
+            soak = Soak(server, graph, **vars(arguments))
+            print(ROW.format("Round", "Front MiB", "descriptors", "Worker MiB", "descriptors"))
+            try:
+                asyncio.run(soak.run(print_round))
+            finally:
+                print(*soak.failures, sep="\n", file=sys.stderr)
+
+    for outcome, count in soak.outcomes.most_common():
+        print(f"{count:>6}  {outcome}")
+    print(f"Slowest request: {soak.slowest:.1f} s. In all: {time.monotonic() - began:.0f} s.")
+    leaks = soak.leaks() if arguments.requests >= REQUESTS_TO_LEVEL_OFF else None
+    if leaks is None:
+        print(f"Levels are judged only from {REQUESTS_TO_LEVEL_OFF} requests: caches fill first.")
+    else:
+        print("\n".join(leaks) or "Memory and descriptors levelled off.")
+    return 1 if soak.failures or leaks else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
