@@ -11,6 +11,7 @@ from ovserve.api.body import decode_object
 from ovserve.api.fields import Json, each, invalid, missing, quoted, read, unsupported
 from ovserve.api.limits import (
     MAX_CONTENT_PARTS,
+    MAX_JSON_VALUES,
     MAX_MESSAGES,
     MAX_NAME_LENGTH,
     MAX_TOOLS,
@@ -62,8 +63,10 @@ class _Template(Struct):
 def check_conversation(values: list[Any], param: str) -> None:
     """Refuse a conversation that is too long, before reading it."""
     check_count(len(values), MAX_MESSAGES, param)
-    parts = 0
+    parts = argument_values = 0
     while values:
+        argument_values += sum(map(_values_in_arguments, values))
+        check_count(argument_values, MAX_JSON_VALUES, param, "or more values in calls' arguments")
         lists = [
             nested
             for value in values
@@ -74,6 +77,13 @@ def check_conversation(values: list[Any], param: str) -> None:
         parts += sum(map(len, lists))
         check_count(parts, MAX_CONTENT_PARTS, param, "or more parts and calls")
         values = list(chain.from_iterable(lists))
+
+
+def _values_in_arguments(call: Any) -> int:
+    """At most this many. Arguments are JSON within a string, unseen by the body's own limit."""
+    function = call.get("function") or call if isinstance(call, dict) else None
+    arguments = function.get("arguments") if isinstance(function, dict) else None
+    return sum(map(arguments.count, ",[{")) if isinstance(arguments, str) else 0
 
 
 def read_content(value: Any, where: str) -> Content:

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import cast
 
 from msgspec import Struct, structs
-from platformdirs import user_cache_path
 
 from ovserve import api
 from ovserve.engine.encoder_backend import EncoderConfig
 from ovserve.engine.encoders import Encoder, Reranker
 from ovserve.graph import Calculator, Input, Output, Packet, SideInput
 from ovserve.store.encoder_info import read_encoder_info
+from ovserve.store.locations import compiled_cache
 from ovserve.store.orders import Order
 from ovserve.store.resolving import resolve_order
 from ovserve.store.tasks import Task
@@ -36,7 +36,7 @@ def encoder_config(
     path = resolve_order(order, options.models_path, directory, settings)
     return EncoderConfig(
         path=path,
-        cache_dir=settings.cache_dir or user_cache_path("ovserve") / "compiled",
+        cache_dir=compiled_cache(settings),
         device=options.target_device,
         plugin_config=options.plugin_config,
         **structs.asdict(read_encoder_info(path)),

@@ -4,13 +4,12 @@ import asyncio
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from platformdirs import user_cache_path
-
 from ovserve.chat.model import ChatModel
 from ovserve.engine.backend import EngineConfig
 from ovserve.engine.interface import Engine
 from ovserve.engine.supervisor import WorkerEngine
 from ovserve.graph import Calculator, Packet, SideInput, SideOutput
+from ovserve.store.locations import compiled_cache
 from ovserve.store.model_info import read_model_info
 from ovserve.store.resolving import resolve_options
 from ovserve.types import LlmOptions, Settings
@@ -55,5 +54,5 @@ def _engine_config(model: ChatModel) -> EngineConfig:
         options=model.options,
         model=model.info,
         draft=read_model_info(Path(draft_path)) if draft_path else None,
-        cache_dir=model.settings.cache_dir or user_cache_path("ovserve") / "compiled",
+        cache_dir=compiled_cache(model.settings),
     )

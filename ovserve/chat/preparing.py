@@ -8,10 +8,14 @@ from ovserve.chat.model import ChatModel
 from ovserve.types import Encoded, Job, Prompt, Request, RequestError, Sampling
 
 SEED_RANGE = 2**32
+# No real text averages this, so a longer prompt is refused without being rendered.
+MAX_CHARACTERS_PER_TOKEN = 64
 
 
 def prepare(model: ChatModel, request: Request) -> Prompt:
     """Blocks, since it renders and tokenizes."""
+    if request.task != "tokenize":
+        _refuse_far_too_long(model, request)
     inputs = tuple(_encode(model, request))
     pad_token_id = model.tokenizer.pad_token_id
     if request.task == "tokenize":
@@ -20,19 +24,43 @@ def prepare(model: ChatModel, request: Request) -> Prompt:
     if request.messages:
         request = replace(request, stop=(*request.stop, *model.renderer.stop_strings))
     adapter = _adapter(model, request)
+    # A chat has one input, and the grammar of a plain completion does not depend on its prompt.
+    guided = model.options.enable_tool_guided_generation
+    grammar = model.format.grammar(request, inputs[0].text, guided=guided)
     jobs: list[Job] = []
     for index, encoded in enumerate(inputs):
         job = Job(
             token_ids=encoded.token_ids,
             sampling=_sampling(model, request, len(encoded.token_ids)),
-            grammar=model.format.grammar(
-                request, encoded.text, guided=model.options.enable_tool_guided_generation
-            ),
+            grammar=grammar,
             adapter=adapter,
             choice=index * request.n,
         )
         jobs += _choices(job, request.n)
     return Prompt(request, inputs, tuple(jobs), pad_token_id)
+
+
+def _refuse_far_too_long(model: ChatModel, request: Request) -> None:
+    conversation = sum(
+        len(message.text) + sum(len(call.arguments) for call in message.tool_calls)
+        for message in request.messages
+    )
+    characters = max([conversation, *(len(p) for p in request.prompts if isinstance(p, str))])
+    if characters > model.info.context_length * MAX_CHARACTERS_PER_TOKEN:
+        raise _beyond_context(model, request, f"{characters} characters")
+
+
+def _beyond_context(model: ChatModel, request: Request, size: str) -> RequestError:
+    return RequestError(
+        f"This model's maximum context length is {model.info.context_length} tokens, but the "
+        f"prompt has {size}.",
+        param=_prompt_param(request),
+        code="context_length_exceeded",
+    )
+
+
+def _prompt_param(request: Request) -> str:
+    return "messages" if request.messages else "prompt"
 
 
 def _encode(model: ChatModel, request: Request) -> Iterator[Encoded]:
@@ -85,6 +113,8 @@ def _adapter(model: ChatModel, request: Request) -> str | None:
 
 def _sampling(model: ChatModel, request: Request, prompt_tokens: int) -> Sampling:
     asked = model.info.sampling_defaults | request.sampling
+    if asked.get("beams", 1) > 1 and "repetition_penalty" not in request.sampling:
+        asked.pop("repetition_penalty", None)  # Beam search has none, and the client set none.
     sampling = Sampling(**asked | {"max_tokens": _max_tokens(model, request, prompt_tokens)})
     _check_vocabulary(model, sampling.stop_token_ids, "stop_token_ids")
     if sampling.min_tokens > sampling.max_tokens:
@@ -111,29 +141,19 @@ def _sampling(model: ChatModel, request: Request, prompt_tokens: int) -> Samplin
 
 
 def _max_tokens(model: ChatModel, request: Request, prompt_tokens: int) -> int:
-    prompt_param = "messages" if request.messages else "prompt"
     if not prompt_tokens:
-        raise RequestError("The prompt is empty.", param=prompt_param)
+        raise RequestError("The prompt is empty.", param=_prompt_param(request))
 
     asked: int | None = request.sampling.get("max_tokens")
     limit = model.options.max_tokens_limit
     if asked and limit and asked > limit:
         raise RequestError(f"max_tokens is {asked}; the limit is {limit}.", param="max_tokens")
 
-    context = model.info.context_length
-    room = context - prompt_tokens
+    room = model.info.context_length - prompt_tokens
     if room < (1 if asked is None else asked):
         answer = "leaves no room for an answer" if asked is None else f"max_tokens is {asked}"
-        raise RequestError(
-            f"This model's maximum context length is {context} tokens, but the prompt has "
-            f"{prompt_tokens} and {answer}.",
-            param=prompt_param,
-            code="context_length_exceeded",
-        )
-    if asked is not None:
-        return asked
-    default: int = model.info.sampling_defaults.get("max_tokens", room)
-    return min(default, room, limit or room)
+        raise _beyond_context(model, request, f"{prompt_tokens} and {answer}")
+    return min(room, limit or room) if asked is None else asked
 
 
 def _choices(job: Job, count: int) -> Iterator[Job]:

@@ -2,19 +2,17 @@
 
 import sys
 import time
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from itertools import chain, islice, takewhile
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import msgspec
 from msgspec.structs import astuple
 from rich.console import Console
 from rich.table import Column, Table
 
-from ovserve.cli.model_flags import SWITCH
-from ovserve.cli.server_flags import _api_key
+from ovserve.cli.values import SWITCH, api_key, base_url, count
 from ovserve.load.client import Ask, HttpClient, LoadFailure, connect
 from ovserve.load.figures import Figures, summarize
 from ovserve.load.traffic import random_text, run_streams
@@ -29,20 +27,21 @@ def configure(parser: ArgumentParser) -> None:
     add("url", metavar="URL", type=base_url, help="such as http://localhost:8000/v1")
     add("--model", default="", help="default: the only one that the server lists")
     add("--api_key_file", type=Path, metavar="FILE", help="its first line; or set API_KEY")
-    add("--streams", type=_count, default=4, metavar="N", help="requests at once (default: 4)")
-    add("--prompt_tokens", type=_count, default=128, metavar="N", help="(default: 128)")
-    add("--output_tokens", type=_count, default=64, metavar="N", help="(default: 64)")
+    add("--streams", type=count, default=4, metavar="N", help="requests at once (default: 4)")
+    add("--prompt_tokens", type=count, default=128, metavar="N", help="(default: 128)")
+    add("--output_tokens", type=count, default=64, metavar="N", help="(default: 64)")
     length = parser.add_mutually_exclusive_group()
-    length.add_argument("--requests", type=_count, metavar="N", help="default: 4 for each stream")
-    length.add_argument("--seconds", type=_count, metavar="N", help="send requests for this long")
+    length.add_argument("--requests", type=count, metavar="N", help="default: 4 for each stream")
+    length.add_argument("--seconds", type=count, metavar="N", help="send requests for this long")
     add("--chat", action="store_true", help="use chat/completions, whose template adds tokens")
     add("--ignore_eos", **SWITCH, help="ask for answers of full length (default: true)")
     add("--json", action="store_true", help="print the figures as JSON")
 
 
 async def run(arguments: Namespace) -> None:
+    key = api_key(arguments.api_key_file)
     try:
-        async with connect(arguments.url, arguments.model, api_key(arguments)) as client:
+        async with connect(arguments.url, arguments.model, key) as client:
             client.model = client.model or await _only_model(client)
             await client.complete(next(_asks(arguments)))  # to warm the server up
             figures = summarize(await run_streams(client, _load(arguments), arguments.streams))
@@ -87,10 +86,6 @@ async def _only_model(client: HttpClient) -> str:
     return models[0]
 
 
-def api_key(arguments: Namespace) -> str:
-    return _api_key(arguments.api_key_file)
-
-
 def _print(model: str, streams: int, figures: Figures) -> None:
     columns = ("Mean", "Median", "90%", "99%", "Longest")
     table = Table(
@@ -112,21 +107,3 @@ def _print(model: str, streams: int, figures: Figures) -> None:
     )
     print(f"{figures.tokens_per_second:.1f} output tokens a second\n")
     Console(highlight=False).print(table)
-
-
-def base_url(text: str) -> str:
-    url = text.strip().rstrip("/")
-    url = url if "://" in url else f"http://{url}"
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname:
-        raise ArgumentTypeError(f"{text!r} is no http or https address")
-    if parts.username:
-        raise ArgumentTypeError("give the key in API_KEY or --api_key_file, not in the address")
-    base = url.removesuffix("/completions").removesuffix("/chat")
-    return base if parts.path else f"{base}/v1"
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)

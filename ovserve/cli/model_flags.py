@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
 from ovserve.cli.model_graph import describe, obtain, repository
+from ovserve.cli.values import SWITCH, whole_number
 from ovserve.store.locations import absolute
 from ovserve.store.repository import CONFIG_FILE, GRAPH_FILE
 from ovserve.store.resolving import locate_source
@@ -73,7 +74,7 @@ def _add_text_flags(parser: ArgumentParser) -> None:
     add("--pipeline_type", type=str.upper, choices=pipelines, help="default: AUTO")
     add("--max_num_seqs", **_COUNT, help="sequences generated together (default: 256)")
     add("--max_num_batched_tokens", **_COUNT, help="tokens in one step")
-    add("--cache_size", **_COUNT, help="KV cache in GB (default: 0, grows on demand)")
+    add("--cache_size", **_COUNT, help="KV cache in GB (default: 0, chosen from free memory)")
     add("--cache_interval_multiplier", **_COUNT, help="passed to GenAI's scheduler")
     add("--enable_prefix_caching", **SWITCH, help="reuse shared prefixes (default: true)")
     add("--dynamic_split_fuse", **SWITCH, help="chunked prefill (default: true)")
@@ -177,18 +178,6 @@ def _task(text: str) -> str:
     return text.lower().replace("-", "_").removesuffix("_ov")
 
 
-def _boolean(text: str) -> bool:
-    if text.lower() not in ("true", "false", "1", "0"):
-        raise ArgumentTypeError(f"expected true or false, not {text!r}")
-    return text.lower() in ("true", "1")
-
-
-def _count(text: str) -> int:
-    if not text.strip().isdecimal():
-        raise ArgumentTypeError(f"expected a whole number, not {text!r}")
-    return int(text)
-
-
 def _adapter(text: str) -> LoraAdapter:
     name, _, path = (part.strip() for part in text.partition("="))
     if not name or not path:
@@ -196,5 +185,4 @@ def _adapter(text: str) -> LoraAdapter:
     return LoraAdapter(name=name, path=path)
 
 
-SWITCH: dict[str, Any] = {"type": _boolean, "nargs": "?", "const": True, "metavar": "true|false"}
-_COUNT: dict[str, Any] = {"type": _count, "metavar": "N"}
+_COUNT: dict[str, Any] = {"type": whole_number, "metavar": "N"}

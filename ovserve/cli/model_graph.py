@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from ovserve.engine.plugin_config import given_properties
 from ovserve.store.graph_text import encoder_graph, model_graph
 from ovserve.store.locations import default_store
 from ovserve.store.orders import Order
@@ -112,12 +113,7 @@ def _resolve(arguments: Namespace, source: str, folder: Path | None, *, draft: b
 
 
 def _plugin_config(arguments: Namespace) -> str:
-    try:
-        config = json.loads(arguments.plugin_config or "{}")
-    except ValueError as error:
-        raise LoadError(f"--plugin_config is not JSON: {error}. Check its quotes.") from error
-    if not isinstance(config, dict):
-        raise LoadError('--plugin_config must be a JSON object, such as {"NUM_STREAMS": 1}.')
+    config = given_properties(arguments.plugin_config or "")
     for name, value in _given(arguments, *_TEXT_PROPERTIES, "num_streams").items():
         if config.setdefault(name.upper(), value) != value:
             raise LoadError(f"--{name} and --plugin_config both set {name.upper()}. Keep one.")

@@ -15,7 +15,7 @@ from ovserve.store.locations import absolute
 from ovserve.store.repository import GRAPH_FILE, add_entry
 from ovserve.types.errors import LoadError
 
-_FETCHING_FLAGS = {"--source_model", "--weight_format", "--trust_remote_code"}
+_FETCHING_FLAGS = {"--source_model", "--weight_format", "--trust_remote_code", "--overwrite_models"}
 
 
 def configure(parser: ArgumentParser) -> None:

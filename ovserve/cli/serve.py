@@ -8,7 +8,8 @@ from functools import partial
 from pathlib import Path
 
 from ovserve.cli.model_flags import add_model_flags, given_model_flags, graph_text, model_name
-from ovserve.cli.server_flags import _count, add_server_flags, server_options
+from ovserve.cli.server_flags import add_server_flags, server_options
+from ovserve.cli.values import count
 from ovserve.cli.welcome import print_welcome
 from ovserve.cluster.connection import connected
 from ovserve.cluster.cores import usable_cores
@@ -37,11 +38,11 @@ def configure(parser: ArgumentParser) -> None:
     add_server_flags(parser)
 
     flag = parser.add_argument_group("replicas, on Ray Serve").add_argument
-    flag("--replicas", type=_count, metavar="N", help="serve each graph from this many")
-    flag("--max_replicas", type=_count, metavar="N", help="add replicas under load, up to this")
+    flag("--replicas", type=count, metavar="N", help="serve each graph from this many")
+    flag("--max_replicas", type=count, metavar="N", help="add replicas under load, up to this")
     flag(
         "--replica_cores",
-        type=_count,
+        type=count,
         metavar="N",
         help="CPUs for each (default: an equal share of this machine, or 1 with --ray_address)",
     )

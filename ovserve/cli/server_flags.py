@@ -2,12 +2,10 @@
 
 import ipaddress
 import logging
-import math
-import os
-from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
+from argparse import SUPPRESS, ArgumentParser, Namespace
 from pathlib import Path
 
-from ovserve.cli.model_flags import SWITCH
+from ovserve.cli.values import SWITCH, api_key, count, port, seconds
 from ovserve.server.access import Access
 from ovserve.server.options import ServerOptions
 from ovserve.telemetry.logs import LEVELS
@@ -32,8 +30,8 @@ WITHOUT_EFFECT = {
 
 def add_server_flags(parser: ArgumentParser) -> None:
     flag = parser.add_argument_group("listening").add_argument
-    flag("--rest_port", type=_port, default=8000, help="0 is off (default: %(default)s)")
-    flag("--port", type=_port, default=9000, help="for gRPC; 0 is off (default: %(default)s)")
+    flag("--rest_port", type=port, default=8000, help="0 is off (default: %(default)s)")
+    flag("--port", type=port, default=9000, help="for gRPC; 0 is off (default: %(default)s)")
     flag("--rest_bind_address", default=LOOPBACK, metavar="ADDRESS", help="(default: %(default)s)")
     flag("--grpc_bind_address", default=LOOPBACK, metavar="ADDRESS", help="(default: %(default)s)")
     flag("--tls_certificate", type=Path, metavar="PEM", help="serve both ports over TLS")
@@ -49,17 +47,17 @@ def add_server_flags(parser: ArgumentParser) -> None:
 
     limits = parser.add_argument_group("limits and timing")
     for name, kind, default, meaning in (
-        ("max_body_bytes", _count, 32 * 2**20, "the largest request"),
-        ("max_queue", _count, Settings().max_queue, "jobs that may wait for one engine"),
-        ("client_timeout", _seconds, 60, "seconds that a client may stall"),
-        ("keep_alive_seconds", _seconds, 10, "silence before a stream gets a comment"),
+        ("max_body_bytes", count, 32 * 2**20, "the largest request"),
+        ("max_queue", count, Settings().max_queue, "jobs that may wait for one engine"),
+        ("client_timeout", seconds, 60, "seconds that a client may stall"),
+        ("keep_alive_seconds", seconds, 10, "silence before a stream gets a comment"),
         (
             "step_timeout",
-            _seconds,
+            seconds,
             Settings().step_timeout,
             "seconds before a stuck engine is replaced",
         ),
-        ("drain_seconds", _seconds, 25, "how long SIGTERM waits for requests"),
+        ("drain_seconds", seconds, 25, "how long SIGTERM waits for requests"),
         ("file_system_poll_wait_seconds", float, 1, "between checks for changed graphs; 0 is off"),
     ):
         limits.add_argument(
@@ -71,7 +69,7 @@ def add_server_flags(parser: ArgumentParser) -> None:
         )
     limits.add_argument(
         "--idle_unload_seconds",
-        type=_seconds,
+        type=seconds,
         metavar="N",
         help="load each model on first use, and unload it when idle this long",
     )
@@ -115,7 +113,7 @@ def server_options(arguments: Namespace) -> ServerOptions:
 def _access(arguments: Namespace) -> Access:
     origins = (each.strip().rstrip("/").lower() for each in arguments.allowed_origins.split(","))
     return Access(
-        api_key=_api_key(arguments.api_key_file),
+        api_key=api_key(arguments.api_key_file),
         allowed_origins=tuple(filter(None, origins)),
         allowed_methods=arguments.allowed_methods,
         allowed_headers=arguments.allowed_headers,
@@ -124,38 +122,8 @@ def _access(arguments: Namespace) -> Access:
     )
 
 
-def _api_key(file: Path | None) -> str:
-    if file is None:
-        return os.environ.get("API_KEY", "").strip()
-    try:
-        key = file.read_text(encoding="utf-8-sig").partition("\n")[0].strip()
-    except (OSError, UnicodeError) as error:
-        raise LoadError(f"Cannot read --api_key_file as UTF-8 text: {error}") from error
-    if not key:
-        raise LoadError(f"The first line of {file} is empty; it should hold the API key.")
-    return key
-
-
 def _is_loopback(address: str) -> bool:
     try:
         return ipaddress.ip_address(address).is_loopback
     except ValueError:
         return address == "localhost"
-
-
-def _port(text: str) -> int:
-    if not text.isdecimal() or int(text) > 65535:
-        raise ArgumentTypeError("a port is a number from 0 to 65535")
-    return int(text)
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise ArgumentTypeError("expected a whole number above 0")
-    return int(text)
-
-
-def _seconds(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise ArgumentTypeError("expected a number of seconds above 0")
-    return float(text)

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import openvino as ov
 from msgspec.structs import replace
-from platformdirs import user_cache_path
 from rich.console import Console
 from rich.progress import track
 from rich.table import Column, Table
@@ -19,7 +18,7 @@ from ovserve.calculators import read_plan
 from ovserve.engine.backend import EngineConfig
 from ovserve.engine.devices import resolve_device
 from ovserve.engine.drafts import choose_method
-from ovserve.engine.pipeline import given_properties
+from ovserve.engine.plugin_config import given_properties
 from ovserve.engine.tuning import (
     BATCH_TOKENS,
     Attempt,
@@ -31,7 +30,7 @@ from ovserve.engine.tuning import (
 )
 from ovserve.engine.tuning_profile import processor_defaults, save_tuning, usable_threads
 from ovserve.engine.tuning_trial import Workload, measure
-from ovserve.store.locations import absolute, find_graph
+from ovserve.store.locations import absolute, compiled_cache, find_graph
 from ovserve.store.model_info import read_model_info
 from ovserve.store.resolving import resolve_options
 from ovserve.types import LlmOptions, LoadError, Settings
@@ -99,7 +98,7 @@ def _models(arguments: Namespace) -> Iterator[EngineConfig]:
                 max_num_batched_tokens=options.max_num_batched_tokens,
             ),
             model=read_model_info(Path(options.models_path)),
-            cache_dir=absolute(arguments.cache_dir or user_cache_path("ovserve") / "compiled"),
+            cache_dir=compiled_cache(Settings(cache_dir=arguments.cache_dir)),
         )
         yield choose_method(config)[1]  # which takes `prompt_lookup` out of the properties
 
@@ -110,7 +109,7 @@ def _choices(config: EngineConfig) -> Choices:
     capabilities = (
         ov.Core().get_property(device, "OPTIMIZATION_CAPABILITIES") if device == "CPU" else ()
     )
-    fixed = set(given_properties(config.options))
+    fixed = set(given_properties(config.options.plugin_config))
     if config.options.max_num_batched_tokens:
         fixed.add(BATCH_TOKENS)
     defaults = processor_defaults(device)

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from ovserve.engine.backend import EngineConfig
 from ovserve.engine.devices import resolve_device
-from ovserve.engine.pipeline import given_properties, plugin_properties, scheduler_config
+from ovserve.engine.pipeline import plugin_properties, scheduler_config
+from ovserve.engine.plugin_config import given_properties
 from ovserve.engine.speculation import MAX_DRAFT_LENGTH, Method
 from ovserve.types import LlmOptions, LoadError, ModelInfo
 
@@ -38,6 +39,8 @@ def choose_method(config: EngineConfig) -> tuple[Method, EngineConfig]:
         logger.warning("Both prompt_lookup and a draft model are set. Using prompt lookup.")
         return Method.PROMPT_LOOKUP, replace(config, draft=None)
 
+    if options.draft_block_size is not None:
+        logger.warning("draft_block_size has no effect: the device sets the size of a block")
     # GenAI goes by what the draft is, whatever the option says.
     is_eagle3 = "eagle3" in str(config.draft.config.get("architectures")).lower()
     if options.draft_eagle3_mode and not is_eagle3:
@@ -50,8 +53,7 @@ def speculative_config(method: Method, config: EngineConfig) -> EngineConfig:
     options = config.options
     if options.cache_eviction_config:
         raise LoadError(f"cache_eviction_config cannot be combined with {method.value}.")
-    layers = str(config.model.config.get("layer_types"))
-    if any(kind in layers for kind in ("linear", "mamba", "conv")):
+    if config.model.is_recurrent:
         raise LoadError(
             f"A model with recurrent layers cannot use {method.value}: "
             "their state cannot be wound back past a rejected draft."
@@ -131,7 +133,7 @@ def _first_difference(model: dict[bytes, int], draft: dict[bytes, int]) -> bytes
 
 
 def _take_prompt_lookup(options: LlmOptions) -> tuple[LlmOptions, bool]:
-    properties = given_properties(options)
+    properties = given_properties(options.plugin_config)
     keys = [key for key in properties if key.lower() == "prompt_lookup"]
     values = {str(properties.pop(key)).lower() for key in keys}
     if not values <= {"true", "false"}:

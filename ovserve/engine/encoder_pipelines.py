@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import msgspec
 import numpy
 import openvino_genai as genai
 
 from ovserve.engine.devices import resolve_device
 from ovserve.engine.encoder_backend import EncoderConfig, TokenizeJob
+from ovserve.engine.plugin_config import given_properties
 from ovserve.types import LoadError, RequestError, Status
 
 # Without a length of ours, some tokenizers cut at one of their own, and over-long text would pass.
@@ -112,10 +112,7 @@ def _loading(config: EncoderConfig) -> Iterator[None]:
 
 
 def _properties(config: EncoderConfig, device: str) -> dict[str, Any]:
-    try:
-        given = msgspec.json.decode(config.plugin_config.strip() or "{}", type=dict[str, Any])
-    except msgspec.DecodeError as error:
-        raise LoadError(f"plugin_config must be a JSON object: {error}.") from error
+    given = given_properties(config.plugin_config)
     # Only other devices compile slowly enough to be worth a cache.
     return given if device == "CPU" else {"CACHE_DIR": str(config.cache_dir)} | given
 

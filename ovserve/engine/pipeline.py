@@ -1,6 +1,5 @@
 """Build GenAI's continuous batching pipeline from a model's options."""
 
-import json
 import logging
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -15,6 +14,7 @@ from ovserve.engine.backend import EngineConfig
 from ovserve.engine.continuous import ContinuousBackend
 from ovserve.engine.generation_config import generation_config
 from ovserve.engine.grammar_probe import GrammarProbe
+from ovserve.engine.plugin_config import given_properties
 from ovserve.engine.preflight import Preflight
 from ovserve.engine.scoring import PromptScorer
 from ovserve.engine.tuning_profile import Tuning, processor_defaults, saved_tuning
@@ -83,17 +83,7 @@ def plugin_properties(config: EngineConfig) -> dict[str, Any]:
     if device != "CPU":
         properties["CACHE_DIR"] = str(config.cache_dir)
     properties |= (saved_tuning(config) or Tuning()).properties
-    return properties | given_properties(config.options)
-
-
-def given_properties(options: LlmOptions) -> dict[str, Any]:
-    try:
-        properties = json.loads(options.plugin_config.strip() or "{}")
-    except ValueError as error:
-        raise LoadError(f"plugin_config is not valid JSON: {error}.") from error
-    if not isinstance(properties, dict):
-        raise LoadError('plugin_config must be a JSON object, such as {"NUM_STREAMS": 1}.')
-    return properties
+    return properties | given_properties(config.options.plugin_config)
 
 
 def scheduler_config(options: LlmOptions, *, blocks: int = 0) -> genai.SchedulerConfig:
@@ -137,9 +127,7 @@ def _limits(config: EngineConfig, blocks: int) -> Limits:
     options = config.options
     # Sparse attention treats the end of a prompt specially, and recurrent layers are restored
     # only from checkpoints. With either, a prompt in pieces is not the prompt whole.
-    layers = str(config.model.config.get("layer_types"))
-    is_recurrent = any(kind in layers for kind in ("linear", "mamba", "conv"))
-    takes_pieces = not (is_recurrent or options.sparse_attention_config)
+    takes_pieces = not (config.model.is_recurrent or options.sparse_attention_config)
     eviction = options.cache_eviction_config
     crush = eviction and eviction.kv_crush_config
     block_size = kv_budget.block_size(config)

@@ -32,7 +32,10 @@ class _Pending(Struct):
 
 
 class Preflight:
-    def __init__(self, vocab_size: int, probe: GrammarProbe, scorer: PromptScorer) -> None:
+    def __init__(
+        self, vocab_size: int, probe: GrammarProbe, scorer: PromptScorer | None = None
+    ) -> None:
+        """Without a `scorer`, the backend must refuse jobs that need one."""
         self._vocab_size = vocab_size
         self._probe = probe
         self._scorer = scorer
@@ -46,7 +49,7 @@ class Preflight:
         pending = self._pending[job_id] = _Pending(job, threading.Event())
         if job.grammar:
             pending.fault = self._probe.fault(job.grammar.structural_tag)
-        if job.sampling.prompt_logprobs:
+        if self._scorer and job.sampling.prompt_logprobs:
             pending.scores = self._scorer.score(job.token_ids, pending.cancelled)
         return True
 
@@ -77,7 +80,8 @@ class Preflight:
         for job_id in list(self._pending):
             self.cancel(job_id)
         self._probe.close()
-        self._scorer.close()
+        if self._scorer:
+            self._scorer.close()
 
     def _check(self, job: Job) -> None:
         if not job.token_ids:

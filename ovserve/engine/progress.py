@@ -2,15 +2,15 @@
 
 from msgspec.structs import replace
 
-from ovserve.engine.resuming import as_later_batch, resume
-from ovserve.types import Job, RequestError, TokenBatch
+from ovserve.engine.resuming import as_later_batch, is_resumable, resume
+from ovserve.types import Job, TokenBatch
 
 
 class Progress:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.tokens: list[int] = []
-        self.resumable = _can_resume(job)
+        self.resumable = is_resumable(job)
         self._unfinished = job.sequences
 
     @property
@@ -35,11 +35,3 @@ class Progress:
         if batch.finish:
             self._unfinished -= 1
         return batch
-
-
-def _can_resume(job: Job) -> bool:
-    try:
-        resume(job, [0])
-    except RequestError:
-        return False
-    return True

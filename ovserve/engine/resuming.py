@@ -30,6 +30,10 @@ def resume(job: Job, delivered: Sequence[int]) -> Job:
     return replace(job, token_ids=(*job.token_ids, *delivered), sampling=sampling)
 
 
+def is_resumable(job: Job) -> bool:
+    return _state_lost(job) is None
+
+
 def as_later_batch(batch: TokenBatch) -> TokenBatch:
     """A resumed job's first batch, without what only a choice's first batch may hold."""
     return replace(batch, cached_tokens=0, queue_seconds=0.0, prompt_logprobs=())

@@ -10,8 +10,8 @@ from openvino_genai.py_openvino_genai import GenerationOutput
 from ovserve.engine.admission import Task
 from ovserve.engine.backend import Outcome
 from ovserve.engine.prefix_cache import Tokens
-from ovserve.engine.resuming import resume
-from ovserve.types import Job, RequestError, Sampling, TokenBatch
+from ovserve.engine.resuming import is_resumable, resume
+from ovserve.types import Job, Sampling, TokenBatch
 
 # The cheapest request there is. Its token is thrown away, and its blocks stay in the cache.
 _PREFILL_ONLY = Sampling(max_tokens=1, temperature=0)
@@ -25,7 +25,7 @@ class ScheduledJob(Task):
             Tokens(job.token_ids, block_size),
             job.sampling.max_tokens,
             width=job.sampling.beams,
-            pausable=may_pause and _is_resumable(job),
+            pausable=may_pause and is_resumable(job),
         )
         self.job_id = job_id
         self.abandoned = False
@@ -100,11 +100,3 @@ class ScheduledJob(Task):
                 for batch in batches
             ]
         return [(self.job_id, batch) for batch in batches]
-
-
-def _is_resumable(job: Job) -> bool:
-    try:
-        resume(job, job.token_ids[:1])
-    except RequestError:
-        return False
-    return True

@@ -9,12 +9,13 @@ from typing import Any, Literal
 import numpy as np
 import openvino as ov
 import openvino_genai as genai
-from msgspec.structs import replace
 
 from ovserve.engine.adapters import Adapters
 from ovserve.engine.backend import EngineConfig, Outcome
+from ovserve.engine.grammar_probe import GrammarProbe
 from ovserve.engine.interface import EngineStats
 from ovserve.engine.pipeline import plugin_properties
+from ovserve.engine.preflight import Preflight
 from ovserve.engine.speculation import Method
 from ovserve.types import Job, LoadError, RequestError, Sampling, TokenBatch
 
@@ -31,7 +32,9 @@ def load_stateful(config: EngineConfig, adapters: Adapters) -> "StatefulBackend"
         pipeline = genai.LLMPipeline(config.model.path, device, **properties)
     except RuntimeError as error:
         raise LoadError(f"OpenVINO cannot load {config.model.path} on {device}: {error}") from error
-    backend = StatefulBackend(pipeline, adapters, prompt_limit)
+    probe = GrammarProbe(config.model.path, config.model.vocab_size, pipeline.get_tokenizer())
+    preflight = Preflight(config.model.vocab_size, probe)
+    backend = StatefulBackend(pipeline, adapters, preflight, prompt_limit)
     backend.submit(0, Job(token_ids=(0,), sampling=Sampling(max_tokens=2)))
     while backend.busy:
         backend.step()
@@ -85,11 +88,18 @@ class _Run(genai.StreamerBase):  # type: ignore[misc]
 
 class StatefulBackend:
     def __init__(
-        self, pipeline: genai.LLMPipeline, adapters: Adapters, prompt_limit: int | None
+        self,
+        pipeline: genai.LLMPipeline,
+        adapters: Adapters,
+        preflight: Preflight,
+        prompt_limit: int | None,
     ) -> None:
         self._pipeline = pipeline
         self._adapters = adapters
+        self._preflight = preflight
         self._prompt_limit = prompt_limit
+        self._arrivals: dict[int, float] = {}
+        """Of the jobs that are still in preflight."""
         self._waiting: dict[int, tuple[Job, float]] = {}
         self._run: _Run | None = None
         self._running: tuple[int, Job] | None = None
@@ -106,15 +116,30 @@ class StatefulBackend:
                 code="context_length_exceeded",
             )
         self._configure(job)
-        self._waiting[job_id] = job, time.monotonic()
+        if self._preflight.begin(job_id, job):
+            self._arrivals[job_id] = time.monotonic()
+        else:
+            self._waiting[job_id] = job, time.monotonic()
 
     def cancel(self, job_id: int) -> None:
+        self._preflight.cancel(job_id)
+        self._arrivals.pop(job_id, None)
         self._waiting.pop(job_id, None)
         if self._run and job_id in self.started():
             self._run.cancelled = True
             self._running = None
 
     def step(self) -> list[Outcome]:
+        refused: list[Outcome] = []
+        for job_id, result in self._preflight.finished(wait=not (self._run or self._waiting)):
+            arrived = self._arrivals.pop(job_id)
+            if isinstance(result, RequestError):
+                refused.append((job_id, result))
+            else:
+                self._waiting[job_id] = result[0], arrived
+        return refused + self._advance()
+
+    def _advance(self) -> list[Outcome]:
         if self._run is None and self._waiting:
             job_id = next(iter(self._waiting))
             job, arrived = self._waiting.pop(job_id)
@@ -127,7 +152,7 @@ class StatefulBackend:
         if result is None or isinstance(result, Exception):
             self._run = None
         if isinstance(result, Exception):
-            return self._recover(result)
+            raise result
         if self._running is None:
             return []
         job_id, job = self._running
@@ -139,13 +164,17 @@ class StatefulBackend:
 
     @property
     def busy(self) -> bool:
-        return self._run is not None or bool(self._waiting)
+        return self._run is not None or bool(self._waiting or self._arrivals)
 
     def started(self) -> set[int]:
         return {self._running[0]} if self._running else set()
 
     def stats(self) -> EngineStats:
-        return EngineStats(running=len(self.started()), waiting=len(self._waiting))
+        waiting = len(self._waiting) + len(self._arrivals)
+        return EngineStats(running=len(self.started()), waiting=waiting)
+
+    def close(self) -> None:
+        self._preflight.close()
 
     def _configure(self, job: Job) -> genai.GenerationConfig:
         config = Method.PLAIN.configure(job)
@@ -168,22 +197,6 @@ class StatefulBackend:
         elif ended or self._generated >= sampling.max_tokens:
             finish = "length"
         return TokenBatch(job.choice, tuple(tokens), finish, queue_seconds=waited)
-
-    def _recover(self, error: Exception) -> list[Outcome]:
-        """GenAI compiles a grammar only as it picks the first token. All else is the device's."""
-        if "grammar" not in str(error).lower():
-            raise error
-        if self._running is None:
-            return []
-        job_id, job = self._running
-        if job.grammar is None:
-            raise error
-        if job.grammar.optional:
-            self._start(job_id, replace(job, grammar=None))
-            return []
-        self._running = None
-        message = f"The engine cannot compile `{job.grammar.param}` into a grammar."
-        return [(job_id, RequestError(message, param=job.grammar.param))]
 
 
 def _refuse_unsupported(job: Job) -> None:

@@ -17,8 +17,9 @@ from msgspec.structs import replace
 
 from ovserve.engine import kv_budget
 from ovserve.engine.backend import EngineConfig
-from ovserve.engine.pipeline import given_properties, load_pipeline
+from ovserve.engine.pipeline import load_pipeline
 from ovserve.engine.platform_calls import die_with
+from ovserve.engine.plugin_config import given_properties
 from ovserve.engine.scoring import prompt_logprobs
 from ovserve.engine.tuning import Measurement, TrialFailed
 from ovserve.engine.tuning_profile import Tuning, processor_defaults
@@ -75,7 +76,11 @@ def measure(config: EngineConfig, workload: Workload, tuning: Tuning) -> Measure
 
 def _measure_here(config: EngineConfig, workload: Workload, tuning: Tuning) -> Measurement:
     device = config.options.device
-    properties = processor_defaults(device) | tuning.properties | given_properties(config.options)
+    properties = (
+        processor_defaults(device)
+        | tuning.properties
+        | given_properties(config.options.plugin_config)
+    )
     batch_tokens = config.options.max_num_batched_tokens or tuning.batch_tokens
     config = replace(config, options=LlmOptions(device=device, max_num_batched_tokens=batch_tokens))
     tokens = workload.prompt_tokens + workload.text_tokens

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from concurrent.futures import Executor
 from inspect import get_annotations
 from pathlib import Path
 from types import SimpleNamespace
@@ -35,6 +36,8 @@ class Calculator:
     """The timestamp of this call's packets."""
     aborted: bool = False
     """True in `close` after an error or cancellation."""
+    _threads: Executor
+    """Each node has its own, so that a slow one cannot keep another's calls waiting."""
 
     @classmethod
     def files(cls, options: Any, directory: Path) -> Iterable[Path]:

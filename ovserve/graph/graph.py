@@ -110,4 +110,6 @@ class Graph:
 
 
 def _call(prototype: Calculator, method: Callable[[], Any]) -> Packets:
-    return packets_from_thread(method) if prototype.blocking else packets_of(method())
+    if prototype.blocking:
+        return packets_from_thread(method, prototype._threads)
+    return packets_of(method())

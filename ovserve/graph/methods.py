@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import Executor
 from contextlib import aclosing
 from inspect import isawaitable, isgenerator
 from typing import Any
@@ -17,20 +18,21 @@ def packets_of(result: Any) -> Packets:
     return result if isinstance(result, AsyncGenerator) else _packets_of(result)
 
 
-async def packets_from_thread(method: Callable[[], Any]) -> Packets:
+async def packets_from_thread(method: Callable[[], Any], threads: Executor) -> Packets:
     """Calls a plain method in a thread, or each step of a generator."""
-    result = await asyncio.to_thread(_call_for_future, method)
+    in_thread = asyncio.get_running_loop().run_in_executor
+    result = await in_thread(threads, _call_for_future, method)
     if not isgenerator(result):
         async with aclosing(packets_of(result)) as packets:
             async for packet in packets:
                 yield packet
         return
     try:
-        while (packet := await asyncio.to_thread(next, result, _END)) is not _END:
+        while (packet := await in_thread(threads, next, result, _END)) is not _END:
             yield packet
     finally:
         if result.gi_suspended:
-            await asyncio.to_thread(result.close)
+            await in_thread(threads, result.close)
 
 
 def check_packet(packet: object) -> Packet:

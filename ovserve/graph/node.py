@@ -178,7 +178,7 @@ class Node(Writer):
             self.first_start = start
         self.process_calls += 1
         if self.calculator.blocking:
-            packets = packets_from_thread(self.calculator.process)
+            packets = packets_from_thread(self.calculator.process, self.calculator._threads)
             self.calls.append(AsyncCall(self, packets, interruptible=False))
         else:
             self._follow(self.calculator.process(), start)

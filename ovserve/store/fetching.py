@@ -101,7 +101,7 @@ def _fetch_once(order: Order, folder: Path, overwrite: bool, aborted: threading.
             prefix=prefix, dir=workplace, ignore_cleanup_errors=True
         ) as scratch:
             _run_worker(order, Path(scratch), aborted)
-            _publish(Path(scratch) / "model", folder, order)
+            _publish(Path(scratch) / "model", folder, order, overwrite)
 
 
 @contextmanager
@@ -145,7 +145,7 @@ def _run_worker(order: Order, scratch: Path, aborted: threading.Event) -> None:
         raise LoadError(f"Fetching {order.source} stopped with exit code {worker.returncode}.")
 
 
-def _publish(built: Path, folder: Path, order: Order) -> None:
+def _publish(built: Path, folder: Path, order: Order, overwrite: bool) -> None:
     if not folder.exists():
         built.rename(folder)
         return
@@ -155,12 +155,21 @@ def _publish(built: Path, folder: Path, order: Order) -> None:
 
     # The folder may hold the user's own files, such as a graph: only a model's are replaced.
     names = {path.name for path in built.iterdir()}
-    if (record := read_record(folder)) and not order.gguf_filename:
-        names.update(record.files)
+    record = read_record(folder)
+    ours = {RECORD_FILE, *(record.files if record else ())}
+    taken = sorted(name for name in names - ours if (folder / name).exists())
+    if taken and not overwrite:
+        raise LoadError(
+            f"{folder} already has {', '.join(taken)}, which the model's files would replace. "
+            "Name another folder, or pass --overwrite_models."
+        )
+    if not order.gguf_filename:
+        names |= ours
     for old in sorted(folder.iterdir(), key=is_key, reverse=True):
         if old.name in names:
             old.rename(built.with_name(f"old-{old.name}"))
-    for new in sorted(built.iterdir(), key=is_key):
+    # The record goes first, so that after an interruption it tells which files are the model's.
+    for new in sorted(built.iterdir(), key=lambda path: (path.name != RECORD_FILE, is_key(path))):
         new.rename(folder / new.name)
 
 

@@ -13,7 +13,6 @@ from ovserve.store.locations import absolute, default_store, model_location
 from ovserve.store.model_info import find_model
 from ovserve.store.orders import Order, read_record
 from ovserve.store.recipes import recipe_for
-from ovserve.store.tasks import Task
 from ovserve.types.errors import LoadError
 from ovserve.types.options import LlmOptions, LoraAdapter
 from ovserve.types.settings import Settings
@@ -54,20 +53,6 @@ def resolve_options(
         options = replace(options, draft_models_path=str(draft))
     adapters = (resolve_adapter(adapter, directory, settings) for adapter in options.lora_adapter)
     return replace(options, lora_adapter=tuple(adapters))
-
-
-def resolve_model(
-    models_path: str,
-    source_model: str,
-    directory: Path,
-    settings: Settings,
-    *,
-    weight_format: str = "int8",
-    task: Task | None = None,
-) -> Path:
-    """The model's folder or GGUF file, fetched from `source_model` if it is missing. Blocks."""
-    order = Order(source=source_model, weight_format=weight_format, task=task)
-    return resolve_order(order, models_path, directory, settings)
 
 
 def resolve_order(

@@ -56,7 +56,7 @@ def gguf_parts(files: Collection[str], source: str, filename: str) -> list[str]:
     models = [
         name
         for name in files
-        if name.lower().endswith(".gguf") and is_first_part(name) and "mmproj" not in name
+        if name.endswith(".gguf") and is_first_part(name) and "mmproj" not in name
     ]
     if not filename and len(models) == 1:
         filename = models[0]

@@ -25,3 +25,8 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     special_token_ids: frozenset[int] = frozenset()
     config: dict[str, Any] = {}
     """`config.json`, or a GGUF file's equivalents under the same names."""
+
+    @property
+    def is_recurrent(self) -> bool:
+        layers = str(self.config.get("layer_types"))
+        return any(kind in layers for kind in ("linear", "mamba", "conv"))

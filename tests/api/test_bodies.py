@@ -127,6 +127,13 @@ def test_a_limit_is_exact_and_stated(operation, param, limit, value):
     assert str(limit) in error.message
 
 
+def test_the_arguments_of_all_past_calls_share_one_allowance():
+    arguments = '{"a":[' + "[]," * (limits.MAX_JSON_VALUES // 4) + "0]}"
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": arguments}}
+    messages = [{"role": "assistant", "tool_calls": [call]}] * 3
+    assert refusal("chat/completions", messages=messages).code == "limit_exceeded"
+
+
 def test_choices_count_over_all_prompts():
     assert refusal("completions", prompt=["a"] * 20, n=20).code == "limit_exceeded"
 

@@ -40,6 +40,13 @@ def test_a_schema_is_enforced(schema, values):
         assert matches(json.dumps(value, ensure_ascii=False)), value
 
 
+def test_a_length_beside_a_format_is_kept():
+    matches = ebnf_of({"type": "string", "format": "uri", "minLength": 1, "maxLength": 9}).matcher()
+    assert [bool(matches(f'"{text}"')) for text in ("", "http://ab", "http://abc")] == [0, 1, 0]
+    matches = ebnf_of({"type": "string", "format": "date", "minLength": 1}).matcher()
+    assert [bool(matches(f'"{text}"')) for text in ("2026-01-31", "soon")] == [1, 0]
+
+
 def test_json_may_be_indented_but_white_space_always_ends():
     matches = ebnf_of(record(a={"type": "array"}, b=COUNT)).matcher()
     for style in ({"indent": 4}, {"indent": "\t"}, {"separators": ",:"}):

@@ -52,7 +52,7 @@ def test_prompt_lookup_wins_over_a_draft_with_a_warning(caplog):
         ({"pipeline_type": "LM", "properties": {"MAX_PROMPT_LEN": -1}}, "MAX_PROMPT_LEN"),
         ({"properties": LOOKUP, "cache_eviction_config": EVICTION}, "cache_eviction_config"),
         ({"properties": {"prompt_lookup": "maybe"}}, "true or false"),
-        ({"plugin_config": "{'a': 1}"}, "not valid JSON"),
+        ({"plugin_config": "{'a': 1}"}, "JSON is malformed"),
     ],
 )
 def test_options_that_cannot_work_fail_at_load(options, reason):

@@ -62,7 +62,7 @@ def test_only_devices_that_compile_slowly_cache_their_models():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"plugin_config": "{'a': 1}"}, "not valid JSON"),
+        ({"plugin_config": "{'a': 1}"}, "JSON is malformed"),
         ({"plugin_config": "[]"}, "JSON object"),
         ({"plugin_config": json.dumps({"NO_SUCH_PROPERTY": 1})}, "NO_SUCH_PROPERTY"),
         ({"max_num_seqs": 0}, "at least 1"),

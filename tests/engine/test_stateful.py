@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from ovserve.engine.adapters import Adapters
+from ovserve.engine.preflight import Preflight
 from ovserve.engine.stateful import StatefulBackend
 from ovserve.types import RequestError
 from tests.engine.backends import OPEN, ask, drain, engine_config, load, run, step_into
@@ -62,13 +63,19 @@ class Npu:
             raise self.fault
 
 
+def on(npu):
+    config = engine_config()
+    preflight = Preflight(config.model.vocab_size, probe=None)
+    return StatefulBackend(npu, Adapters(config), preflight, None)
+
+
 def test_an_answer_that_fills_the_npus_cache_ends_on_length():
-    answer = run(StatefulBackend(Npu(), Adapters(engine_config()), None), ask(OPEN))
+    answer = run(on(Npu()), ask(OPEN))
     assert (answer.tokens, answer.finish) == ([10, 11], "length")
 
 
 def test_a_fault_of_the_device_ends_the_backend():
-    backend = StatefulBackend(Npu(RuntimeError("device lost")), Adapters(engine_config()), None)
+    backend = on(Npu(RuntimeError("device lost")))
     with pytest.raises(RuntimeError, match="device lost"):
         run(backend, ask(OPEN))
     assert backend.started() == {0}

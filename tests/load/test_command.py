@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ovserve.cli import main
-from ovserve.cli.bench import base_url
+from ovserve.cli.values import base_url
 from tests.scripted import write_scripted_graph
 from tests.serving import free_ports, serving
 

@@ -77,7 +77,7 @@ def test_a_taken_port_is_named(graph):
         (["--config", "llm", "--config", "llm"], "share a name"),
         (["--config", "llm", "--target_device", "GPU"], "--target_device can only go with"),
         (["--config", "llm", "--tls_key", "key.pem"], "needs both"),
-        (["--config", "llm", "--api_key_file", "none-such"], "--api_key_file"),
+        (["--config", "llm", "--api_key_file", "none-such"], "Cannot read none-such"),
         (["--config", "llm", "--port", "0", "--rest_port", "0"], "nothing would listen"),
     ],
 )

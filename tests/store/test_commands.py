@@ -85,7 +85,7 @@ def test_encoders_get_their_own_graphs():
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--model_path llm --plugin_config {a:1}", "not JSON"),
+        ("--model_path llm --plugin_config {a:1}", "JSON is malformed"),
         ("--model_path llm --plugin_config [1]", "JSON object"),
         ("--model_path llm --num_streams 2 --plugin_config '{\"NUM_STREAMS\":1}'", "both set"),
         ("--model_path llm --pooling CLS", "--pooling is for embeddings"),

@@ -68,6 +68,15 @@ def test_a_converted_repository_is_fetched_once_and_only_what_is_needed(hub, sto
         ensure_model("other/ov", store / "m")
 
 
+def test_a_users_file_is_not_replaced_unasked(hub, store):
+    hub.repositories["org/ov"] = CONVERTED
+    write(store / "m", {"config.json": "mine"})
+    with pytest.raises(LoadError, match=r"already has config\.json"):
+        ensure_model("org/ov", store / "m")
+    assert visible(store / "m") == ["config.json"]
+    assert (store / "m/config.json").read_text() == "mine"
+
+
 def test_without_weights_only_the_tokenizer_is_fetched(hub, store, tmp_path):
     hub.repositories["org/ov"] = CONVERTED
     options = LlmOptions(source_model="org/ov", draft_source_model="org/absent")

@@ -7,7 +7,7 @@ from platformdirs import user_cache_path
 from ovserve.store import locations
 from ovserve.store.locations import default_store, find_graph, shipped
 from ovserve.store.orders import Order
-from ovserve.store.resolving import folder_in_store, resolve_model, resolve_options
+from ovserve.store.resolving import folder_in_store, resolve_options, resolve_order
 from ovserve.store.selection import checkpoint_weights
 from ovserve.types import LlmOptions, LoadError, Settings
 from ovserve.types.options import LoraAdapter
@@ -71,7 +71,10 @@ def test_a_wheel_keeps_models_out_of_site_packages(tmp_path, monkeypatch):
 
     settings = Settings(model_store=tmp_path / "chosen")
     model = write(tmp_path / "chosen/name-int8", CONVERTED)
-    assert resolve_model("../models/name-int8", "org/name", shipped("graphs"), settings) == model
+    assert (
+        resolve_order(Order(source="org/name"), "../models/name-int8", shipped("graphs"), settings)
+        == model
+    )
 
 
 def test_the_users_own_graph_wins(tmp_path, monkeypatch):

@@ -111,10 +111,13 @@ class _Translator:
         if most is not None and least > most:
             return None
         formats = [f"^(?:{FORMATS[name]})$" for name in case.all("format") if name in FORMATS]
-        patterns = set(case.all("pattern") or formats)
+        # A length is an assertion and a format an annotation, so the length is the one to keep.
+        bounded = most is not None or least > 1
+        patterns = set(case.all("pattern") or ([] if bounded else formats))
         if len(patterns) > 1:
             raise ValueError("two patterns cannot be enforced on one string")
         if patterns:
+            least = least if case.all("pattern") else 0  # No format matches an empty string.
             body = containing_match(self._rules, patterns.pop(), quoting, least, most)
             return body and quoting.around(body)
         if not least and most is None:

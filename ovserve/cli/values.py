@@ -1,0 +1,60 @@
+"""The kinds of value that flags take."""
+
+import math
+import os
+from argparse import ArgumentTypeError
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from ovserve.store.files import read_key
+
+
+def whole_number(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise ArgumentTypeError(f"expected a whole number, not {text!r}")
+    return int(text)
+
+
+def count(text: str) -> int:
+    if not whole_number(text):
+        raise ArgumentTypeError("expected a whole number above 0")
+    return int(text)
+
+
+def port(text: str) -> int:
+    if whole_number(text) > 65535:
+        raise ArgumentTypeError("a port is a number from 0 to 65535")
+    return int(text)
+
+
+def seconds(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise ArgumentTypeError("expected a number of seconds above 0")
+    return float(text)
+
+
+def base_url(text: str) -> str:
+    url = text.strip().rstrip("/")
+    url = url if "://" in url else f"http://{url}"
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ArgumentTypeError(f"{text!r} is no http or https address")
+    if parts.username:
+        raise ArgumentTypeError("give the key in API_KEY or --api_key_file, not in the address")
+    base = url.removesuffix("/completions").removesuffix("/chat")
+    return base if parts.path else f"{base}/v1"
+
+
+def boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false", "1", "0"):
+        raise ArgumentTypeError(f"expected true or false, not {text!r}")
+    return text.lower() in ("true", "1")
+
+
+SWITCH: dict[str, Any] = {"type": boolean, "nargs": "?", "const": True, "metavar": "true|false"}
+
+
+def api_key(file: Path | None) -> str:
+    """From --api_key_file, else from the environment. Empty if there is none."""
+    return read_key(file) if file else os.environ.get("API_KEY", "").strip()
