@@ -123,18 +123,25 @@ def test_requests_share_a_stream_and_an_error_spares_the_rest(graphs):
 
 
 def test_a_deadline_stops_generation(graphs):
-    left = graphs.log.count("status=499")
-    with connect(graphs) as client:
+    def generated_until_the_deadline():
+        before = graphs.metric("ovserve:generation_tokens_total", model_name="slow")
         inputs = tensors(text_input="Hi")
-        status, _ = status_of(client.infer, "slow", inputs, parameters=LONG, client_timeout=2)
-    assert status == "DEADLINE_EXCEEDED"
-    wait_for(lambda: graphs.log.count("status=499") > left and not running(graphs, "slow"))
+        status, _ = status_of(client.infer, "slow", inputs, parameters=LONG, client_timeout=0.5)
+        assert status == "DEADLINE_EXCEEDED"
+        return graphs.metric("ovserve:generation_tokens_total", model_name="slow") > before
+
+    with connect(graphs) as client:
+        wait_for(generated_until_the_deadline)
+        wait_for(lambda: not running(graphs, "slow"), timeout=60)  # LONG would take 160
 
 
 def test_overload_and_size_are_resource_exhausted(graphs):
-    crowd = status_of(infer, graphs, "slow", text_input="Hi", parameters={"n": 100})
-    assert crowd[0] == status_of(infer, graphs, "m", text_input="x" * 200_000)[0]
-    assert crowd[0] == "RESOURCE_EXHAUSTED"
+    with streaming(graphs) as stream:
+        stream.send("slow", parameters=LONG, text_input="Hi", stream=True)
+        stream.next()
+        crowd = status_of(infer, graphs, "slow", text_input="Hi", parameters={"n": 100})
+    large = status_of(infer, graphs, "m", text_input="x" * 200_000)
+    assert crowd[0] == large[0] == "RESOURCE_EXHAUSTED"
 
 
 def test_a_reader_that_stalls_is_dropped(graphs):
@@ -165,3 +172,11 @@ def test_the_front_is_small_and_its_log_is_clean(server, graphs):
     assert psutil.Process(server.process.pid).memory_info().rss < 300 * 2**20
     assert "fork" not in server.log + graphs.log
     assert "Traceback" not in graphs.log
+
+
+def test_generate_takes_messages_as_json_but_no_list_of_prompts(graphs):
+    chat = {"messages": [{"role": "user", "content": "Hi"}]}
+    answer = graphs.http.post("/v2/models/m/generate", json=chat).json()
+    assert (answer["text_output"], answer["finish_reason"]) == ("Hello there.", "stop")
+    refused = graphs.http.post("/v2/models/m/generate", json={"text_input": ["a", "b"]})
+    assert "one BYTES element" in refused.json()["error"]

@@ -10,6 +10,7 @@ from ovserve.api.body import decode_object
 from ovserve.api.fields import Json, each, invalid, read
 from ovserve.api.kserve import tensors
 from ovserve.api.kserve.inference import VERSION, Envelope, Inference, Port, parameters_of
+from ovserve.api.kserve.text_request import JSON_INPUTS
 from ovserve.api.limits import check_count
 from ovserve.api.writing import encode
 from ovserve.types import Reply, RequestError, Tensor
@@ -166,8 +167,8 @@ def _from_json(name: str, datatype: str, shape: Sequence[int], values: list[Any]
 
 
 def _tensor_for(port: Port, value: Any) -> Tensor:
-    if port.datatype == "BYTES" and isinstance(value, dict | list):
-        return tensors.bytes_tensor(port.name, [encode(value)])  # such as `messages`
+    if port.name in JSON_INPUTS and isinstance(value, dict | list):
+        return tensors.bytes_tensor(port.name, [encode(value)])
     values, datatype = _flat(value), port.datatype
     if datatype == "INVALID":
         kinds = set(map(type, values))

@@ -31,10 +31,10 @@ _OUTPUT_FLAGS = {
     "return_token_ids": "output_ids",
 }
 _FLAGS = ("stream", "exclude_input_in_output", *_OUTPUT_FLAGS)
+JSON_INPUTS = ("messages", "tools", "sampling_parameters")
 INPUTS = (
-    *(Port(name, "BYTES", (1,)) for name in ("text_input", "messages", "tools")),
+    *(Port(name, "BYTES", (1,)) for name in ("text_input", *JSON_INPUTS)),
     Port("input_ids", "INT32", (-1,)),
-    Port("sampling_parameters", "BYTES", (1,)),
     *(Port(name, "BOOL", (1,)) for name in _FLAGS),
 )
 # Triton's clients send numbers and objects as strings. These fields mean the string itself.
@@ -95,7 +95,8 @@ def _read_options(parameters: Json, inputs: dict[str, Tensor]) -> Json:
     if tensor := inputs.get("sampling_parameters"):
         parameters = parameters | decode_object(to_scalar(tensor, "BYTES") or b"{}", tensor.name)
     check_count(len(parameters), MAX_TENSORS, "parameters")
-    fields = {name: _typed(name, value) for name, value in parameters.items() if value is not None}
+    typed = ((name, _typed(name, value)) for name, value in parameters.items())
+    fields = {name: value for name, value in typed if value is not None}
     fields |= {name: to_scalar(inputs[name], "BOOL") for name in _FLAGS if name in inputs}
     if tensor := inputs.get("tools"):
         fields["tools"] = _read_json(tensor)
@@ -120,7 +121,10 @@ def _read_json(tensor: Tensor) -> Any:
 
 def _decode(data: bytes, param: str) -> Any:
     """Any JSON value, within the limits of a body."""
-    return decode_object(b'{"":%b}' % data, param)[""]
+    value, *more = decode_object(b'{"":%b}' % data, param).values()
+    if more:
+        raise invalid(param, "it is not one JSON value")
+    return value
 
 
 def _read_token_ids(tensor: Tensor) -> list[int]:
