@@ -44,6 +44,7 @@ def graphs(tiny_model, tmp_path_factory):
     flags = [word for graph in folder.glob("*.pbtxt") for word in ("--config", graph)]
     limits = ["--client_timeout", 3, "--max_body_bytes", 100_000, "--max_queue", 4]
     with serving(*flags, *limits) as server:
+        server.http.headers["Connection"] = "close"  # Else reuse races with the short timeout.
         yield server
 
 

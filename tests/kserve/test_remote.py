@@ -17,6 +17,7 @@ CASES = {
     "stop token": ("/v3/completions", {"stop_token_ids": [30, 28], "max_tokens": 12}),
     "logprobs": ("/v3/completions", {"logprobs": 1}),
     "echo": ("/v3/completions", {"echo": True, "max_tokens": 0}),
+    "scored prompt": ("/v3/completions", {"echo": True, "logprobs": 1, "max_tokens": 2}),
 }
 
 
