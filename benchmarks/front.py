@@ -15,7 +15,6 @@ from benchmarks.contenders import (
     Contender,
     cpu_seconds,
     peak_megabytes,
-    resident_megabytes,
     scripted_front,
 )
 from ovserve.load.client import Ask
@@ -61,13 +60,19 @@ async def front(arena: Arena) -> Round:
 
 async def scaling(arena: Arena) -> Round:
     async def turn(axis: str, load: _Load, contender: Contender) -> Metrics:
-        idle = resident_megabytes(contender.process)
-        metrics = {}
-        for factor in (1, 10):
-            cost = await _cost(replace(load, **{axis: getattr(load, axis) * factor}), contender)
-            metrics[f"{factor}×, CPU s"] = cost["CPU s"]
-            if arena.round == 0:  # Later rounds reuse the memory that this one took.
-                metrics[f"{factor}×, added MB"] = max(cost["memory, MB"] - idle, _LEAST_MEGABYTES)
+        async def scaled(factor: int) -> Metrics:
+            return await _cost(replace(load, **{axis: getattr(load, axis) * factor}), contender)
+
+        once = await scaled(1)
+        # Later rounds only reuse the memory that the first one took.
+        twice = await scaled(2) if arena.round == 0 else None
+        tenfold = await scaled(10)
+        metrics = {"1×, CPU s": once["CPU s"], "10×, CPU s": tenfold["CPU s"]}
+        if twice:
+            # The first load partly fits in memory that was already free, so go by the second.
+            unit = max(twice["memory, MB"] - once["memory, MB"], _LEAST_MEGABYTES)
+            metrics["1×, added MB"] = unit
+            metrics["10×, added MB"] = unit + max(tenfold["memory, MB"] - once["memory, MB"], 0)
         return metrics
 
     cases = {}

@@ -78,7 +78,7 @@ async def overtaking(arena: Arena) -> Round:
 
 async def gaps(arena: Arena) -> Round:
     size = arena.setup.size
-    running = [random_ask(size(32, 8), size(64, 16)) for _ in range(4)]
+    running = [random_ask(size(32, 8), size(80, 16)) for _ in range(4)]
     long = _long_ask(arena)
 
     async def turn(contender: Contender) -> Metrics:
