@@ -11,6 +11,7 @@ from ovserve.chat.model import ChatModel
 from ovserve.engine.interface import Engine
 from ovserve.engine.remote import RemoteConfig, RemoteEngine
 from ovserve.graph import Calculator, Packet, SideInput, SideOutput
+from ovserve.store.files import read_key, read_text
 from ovserve.types import Encoded, LoadError
 
 _SAMPLE = "Both ends must spell 1,024 vocabularies alike."
@@ -62,16 +63,17 @@ class RemoteEngineCalculator(Calculator):
         variable, file = self.options.api_key_variable, self.options.api_key_file
         if variable and file:
             raise LoadError("Set api_key_variable or api_key_file, not both.")
-        text = self._read(file) if file else os.environ.get(variable, "")
-        key = text.partition("\n")[0].strip()
-        if (variable or file) and not (key and key.isascii() and key.isprintable()):
-            raise LoadError(f"{variable or file} should hold the API key, in printable ASCII.")
+        if file:
+            return read_key(self.directory / file)
+        key = os.environ.get(variable, "").strip()
+        if variable and not (key and key.isascii() and key.isprintable()):
+            raise LoadError(f"{variable} should hold the API key, in printable ASCII.")
         return key
 
     def _certificate_authority(self) -> bytes | None:
         if not (file := self.options.tls_ca_file):
             return None
-        text = self._read(file)
+        text = read_text(self.directory / file)
         try:
             # gRPC would take any text, and then fail each handshake.
             ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(
@@ -80,9 +82,3 @@ class RemoteEngineCalculator(Calculator):
         except (ssl.SSLError, ValueError):
             raise LoadError(f"{file} holds no certificate in PEM form.") from None
         return text.encode()
-
-    def _read(self, file: str) -> str:
-        try:
-            return (self.directory / file).read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise LoadError(f"Cannot read {file} as UTF-8 text: {error}") from error

@@ -93,22 +93,20 @@ def _check_vocabulary(model: ChatModel, token_ids: Sequence[int], param: str) ->
 
 
 def _adapter(model: ChatModel, request: Request) -> str | None:
+    as_model = request.call.payload.adapter
+    name = request.adapter or as_model
+    if as_model not in (None, name):
+        raise RequestError(
+            f"model names the adapter {as_model!r}, but lora_adapter is {name!r}.",
+            param="lora_adapter",
+        )
     known = [adapter.name for adapter in model.options.lora_adapter]
-    name = request.call.payload.model
-    as_model = name if name in known else None
-    if request.adapter is None:
-        return as_model
-    if request.adapter not in known:
+    if name and name not in known:
         raise RequestError(
-            f"Unknown lora_adapter {request.adapter!r}. Known: {', '.join(known) or 'none'}.",
+            f"Unknown lora_adapter {name[:200]!r}. Known: {', '.join(known) or 'none'}.",
             param="lora_adapter",
         )
-    if as_model not in (None, request.adapter):
-        raise RequestError(
-            f"model names the adapter {as_model!r}, but lora_adapter is {request.adapter!r}.",
-            param="lora_adapter",
-        )
-    return request.adapter
+    return name
 
 
 def _sampling(model: ChatModel, request: Request, prompt_tokens: int) -> Sampling:

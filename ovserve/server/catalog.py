@@ -7,12 +7,16 @@ from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from ovserve.server.exchange import Exchange
 from ovserve.server.slot import Loader, Slot, Source, Stamp
 from ovserve.store.repository import read_config
 from ovserve.types import LoadError, Payload, Reply, RequestError, Status
 
 logger = logging.getLogger(__name__)
+
+ATTEMPTS = 3
 
 
 class Catalog:
@@ -80,17 +84,27 @@ class Catalog:
         return owners[0]
 
     async def run(self, payload: Payload, exchange: Exchange) -> AsyncGenerator[Reply]:
-        slot = self.find(payload.model)
-        exchange.route(slot.name, payload)
         if self._draining:
             raise RequestError("The server is shutting down.", status=Status.UNAVAILABLE)
-        servable = await slot.acquire()
-        try:
-            async with aclosing(servable.run(payload, exchange)) as replies:
-                async for reply in replies:
-                    yield reply
-        finally:
-            slot.last_used = time.monotonic()
+        slot = self.find(payload.model)
+        exchange.route(slot.name, payload)
+        if payload.model != slot.name:
+            payload = replace(payload, adapter=payload.model)
+        replied = False
+        for attempts_left in reversed(range(ATTEMPTS)):
+            servable = await slot.acquire()
+            try:
+                async with aclosing(servable.run(payload, exchange)) as replies:
+                    async for reply in replies:
+                        replied = True
+                        yield reply
+                return
+            except RequestError as error:
+                # What the engine cannot resume can start again, if the client has none of it.
+                if error.code != "engine_restarted" or replied or not attempts_left:
+                    raise
+            finally:
+                slot.last_used = time.monotonic()
 
     async def start(self) -> None:
         """Load everything. A graph named on the command line must load; a listed one need not."""

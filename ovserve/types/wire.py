@@ -21,6 +21,8 @@ class Payload(Struct, frozen=True, kw_only=True):
     """The REST path after its prefix, such as `chat/completions`, or `kserve/infer`."""
     model: str
     """The name that the client asked for: a graph's, or an adapter's."""
+    adapter: str | None = None
+    """The same name, if it is an adapter's."""
     id: str
     stream: bool = False
     body: bytes = b""

@@ -13,5 +13,5 @@ def test_the_tutorial_works_as_written(tiny_model, tmp_path):
     assert main(["check", str(tmp_path / "private.pbtxt")]) == 0
     with serving("--config", "private.pbtxt", cwd=tmp_path) as server:
         printed = run_python(on_ports_of(server, client))
-    assert "[hidden]" in printed
-    assert "example.com" not in printed.partition("[hidden]")[2]
+    assert printed.count("[hidden]") > 2, "two are the prompt's"
+    assert "example.com" not in printed

@@ -27,6 +27,8 @@ def scripted(tiny_model, tmp_path_factory):
     config.write_text(json.dumps({"model_config_list": [], "mediapipe_config_list": entries}))
     limits = ["--client_timeout", 2, "--keep_alive_seconds", 0.2, "--max_body_bytes", 100_000]
     with serving("--config_path", config, "--max_queue", 4, *limits) as server:
+        # So short a timeout would close an idle connection just as the client reuses it.
+        server.http.headers["Connection"] = "close"
         yield server
 
 

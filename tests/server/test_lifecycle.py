@@ -2,6 +2,7 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -86,3 +87,15 @@ def test_a_mistaken_command_gets_one_line_of_advice(words, advice, capsys, monke
     assert main(words) == 1
     [line] = capsys.readouterr().err.splitlines()
     assert advice in line
+
+
+def test_what_cannot_be_resumed_starts_again_unless_part_of_it_was_sent(graph):
+    seeded = {"seed": 1, "temperature": 1, "max_tokens": 200}
+    with serving("--config", graph(**SLOW)) as server, ThreadPoolExecutor() as pool:
+        whole = pool.submit(chat, server, **seeded)
+        wait_for(lambda: server.metric("ovserve:generation_tokens_total"))
+        with server.http.stream("POST", CHAT, json=chat_body(stream=True, **seeded)) as stream:
+            [worker] = server.descendants()
+            worker.kill()
+            assert events(stream.iter_lines())[-1]["error"]["code"] == "engine_restarted"
+        assert whole.result().json()["usage"]["completion_tokens"] == 200

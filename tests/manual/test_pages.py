@@ -1,0 +1,76 @@
+"""The manual against the product."""
+
+import re
+import shlex
+import subprocess
+import sys
+from argparse import ArgumentParser
+from importlib import import_module
+
+import pytest
+
+from ovserve.cli import COMMANDS, main
+from ovserve.store.locations import find_graph
+from ovserve.types import LlmOptions
+from tests.manual.pages import code_blocks, on_ports_of, run_python
+from tests.models import exported
+from tests.serving import ROOT, serving
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def text(page):
+    return page.read_text(encoding="utf-8")
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", text(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="the examples are for a POSIX shell")
+def test_the_readmes_examples_work_as_written_on_what_make_run_serves():
+    exported("HuggingFaceTB/SmolLM2-360M-Instruct")
+    recipe = subprocess.check_output(["make", "--dry-run", "run"], cwd=ROOT, text=True)
+    [command] = [line for line in recipe.splitlines() if "/ovserve " in line]
+    [curl] = [block for block in code_blocks("README.md", "sh") if block.startswith("curl")]
+    [python] = code_blocks("README.md", "python")
+    with serving(*shlex.split(command)[1:], cwd=ROOT) as server:
+        printed = subprocess.check_output(on_ports_of(server, curl), shell=True, text=True)
+        assert '"object":"chat.completion"' in printed
+        assert run_python(on_ports_of(server, python)).strip()
+        assert server.metric("ovserve:request_success_total", model_name="llm") == 2
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", text(page), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
+
+
+def test_the_readme_lists_every_page():
+    assert not [page.name for page in ROOT.glob("docs/*.md") if page.name not in text(PAGES[0])]
+
+
+@pytest.mark.parametrize("command", re.findall(r"\| `ovserve (.*?)`", text(PAGES[0])))
+def test_the_readmes_commands_are_understood(command):
+    parser = ArgumentParser(allow_abbrev=False)
+    import_module("ovserve.cli.serve").configure(parser)
+    arguments = parser.parse_args(shlex.split(command))
+    assert arguments.model_path or arguments.source_model or find_graph(*arguments.config)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_has_help(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    assert f"usage: ovserve {command}" in capsys.readouterr().out
+
+
+def test_every_model_option_is_in_the_reference():
+    reference = text(ROOT / "docs/graphs.md")
+    assert not [name for name in LlmOptions.__struct_fields__ if f"`{name}`" not in reference]
