@@ -23,10 +23,10 @@ from msgspec import Struct
 from openvino_genai.py_openvino_genai import GenerationHandle
 from platformdirs import user_cache_path
 
-from ovserve.engine import kv_budget
 from ovserve.engine.backend import EngineConfig
-from ovserve.engine.pipeline import load_pipeline, plugin_properties
-from ovserve.engine.tuning_profile import Tuning, saved_tuning
+from ovserve.engine.batching import kv_budget
+from ovserve.engine.batching.pipeline import load_pipeline, plugin_properties
+from ovserve.engine.tuning.profile import Tuning, saved_tuning
 from ovserve.load.client import Ask, LoadFailure, Timing
 from ovserve.store.model_info import read_model_info
 from ovserve.text.tokenizer import Tokenizer

@@ -22,7 +22,7 @@ from msgspec import Struct
 
 from ovserve.engine.backend import EngineConfig
 from ovserve.engine.interface import Engine, EngineStats
-from ovserve.engine.token_stream import TokenStream
+from ovserve.engine.workers.token_stream import TokenStream
 from ovserve.types import LlmOptions, ModelInfo, RequestError, Status, TokenBatch
 
 CONFIG = EngineConfig(

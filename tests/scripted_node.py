@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from ovserve.chat.model import ChatModel
 from ovserve.engine.interface import Engine
-from ovserve.engine.supervisor import WorkerEngine
+from ovserve.engine.workers.supervisor import WorkerEngine
 from ovserve.graph import Calculator, SideInput, SideOutput
 from ovserve.types import Settings
 from tests.scripted import CONFIG, Say, ScriptedBackend, ScriptedEngine

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from ovserve import api
 from ovserve.calculators.encoding import EncoderOptions, encoder_config
-from ovserve.engine.encoder_backend import EncoderConfig
-from ovserve.engine.encoders import Embedder
+from ovserve.engine.encoders.backend import EncoderConfig
+from ovserve.engine.encoders.services import Embedder
 from ovserve.graph import Calculator, Input, Output, Packet, SideInput, SideOutput
 from ovserve.store.encoder_info import Pooling, read_pooling
 from ovserve.types import Call, EmbeddingRequest, Embeddings, Reply, Settings

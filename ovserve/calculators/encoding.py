@@ -7,8 +7,8 @@ from typing import cast
 from msgspec import Struct, structs
 
 from ovserve import api
-from ovserve.engine.encoder_backend import EncoderConfig
-from ovserve.engine.encoders import Encoder, Reranker
+from ovserve.engine.encoders.backend import EncoderConfig
+from ovserve.engine.encoders.services import Encoder, Reranker
 from ovserve.graph import Calculator, Input, Output, Packet, SideInput
 from ovserve.store.encoder_info import read_encoder_info
 from ovserve.store.locations import compiled_cache

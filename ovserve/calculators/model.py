@@ -7,7 +7,7 @@ from pathlib import Path
 from ovserve.chat.model import ChatModel
 from ovserve.engine.backend import EngineConfig
 from ovserve.engine.interface import Engine
-from ovserve.engine.supervisor import WorkerEngine
+from ovserve.engine.workers.supervisor import WorkerEngine
 from ovserve.graph import Calculator, Packet, SideInput, SideOutput
 from ovserve.store.locations import compiled_cache
 from ovserve.store.model_info import read_model_info

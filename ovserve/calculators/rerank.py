@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ovserve import api
 from ovserve.calculators.encoding import EncoderOptions, encoder_config
-from ovserve.engine.encoders import Reranker
+from ovserve.engine.encoders.services import Reranker
 from ovserve.graph import Calculator, Input, Output, Packet, SideInput, SideOutput
 from ovserve.types import Call, Relevance, Reply, RerankRequest, Settings
 

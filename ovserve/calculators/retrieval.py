@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from ovserve.calculators.retrieval_files import read_passages
-from ovserve.engine.encoders import Embedder, Reranker
+from ovserve.engine.encoders.services import Embedder, Reranker
 from ovserve.graph import Calculator, Input, Output, Packet, SideInput
 from ovserve.store.locations import absolute
 from ovserve.types import Event, Finish, Request, Text

@@ -17,9 +17,10 @@ from rich.text import Text
 from ovserve.calculators import read_plan
 from ovserve.engine.backend import EngineConfig
 from ovserve.engine.devices import resolve_device
-from ovserve.engine.drafts import choose_method
 from ovserve.engine.plugin_config import given_properties
-from ovserve.engine.tuning import (
+from ovserve.engine.speculation.drafts import choose_method
+from ovserve.engine.tuning.profile import processor_defaults, save_tuning, usable_threads
+from ovserve.engine.tuning.search import (
     BATCH_TOKENS,
     Attempt,
     Choices,
@@ -28,8 +29,7 @@ from ovserve.engine.tuning import (
     exact_settings,
     search,
 )
-from ovserve.engine.tuning_profile import processor_defaults, save_tuning, usable_threads
-from ovserve.engine.tuning_trial import Workload, measure
+from ovserve.engine.tuning.trial import Workload, measure
 from ovserve.store.locations import absolute, compiled_cache, find_graph
 from ovserve.store.model_info import read_model_info
 from ovserve.store.resolving import resolve_options

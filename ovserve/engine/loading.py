@@ -4,16 +4,20 @@ import logging
 
 from msgspec.structs import replace
 
-from ovserve.engine.adapter_backend import AdapterBackend
-from ovserve.engine.adapters import Adapters
-from ovserve.engine.auto_speculation import AutoSpeculation
 from ovserve.engine.backend import Backend, EngineConfig
+from ovserve.engine.batching.pipeline import load_continuous
 from ovserve.engine.devices import resolve_device
-from ovserve.engine.drafts import choose_method, speculative_config, speculative_properties
-from ovserve.engine.pipeline import load_continuous
-from ovserve.engine.speculation import DraftCounter, Method
+from ovserve.engine.lora.adapters import Adapters
+from ovserve.engine.lora.backend import AdapterBackend
+from ovserve.engine.speculation.automatic import AutoSpeculation
+from ovserve.engine.speculation.drafts import (
+    choose_method,
+    speculative_config,
+    speculative_properties,
+)
+from ovserve.engine.speculation.methods import DraftCounter, Method
+from ovserve.engine.speculation.step_costs import measure_costs
 from ovserve.engine.stateful import load_stateful
-from ovserve.engine.step_costs import measure_costs
 from ovserve.types import LoadError
 
 logger = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from ovserve.engine import remote_messages as messages
 from ovserve.engine.interface import Engine, EngineStats, Generation
-from ovserve.engine.roster import Ticket
-from ovserve.engine.token_stream import JobTicket, TokenStream
+from ovserve.engine.workers.roster import Ticket
+from ovserve.engine.workers.token_stream import JobTicket, TokenStream
 from ovserve.protos.kserve import SERVICE, join_elements, message_class, read_parameters
 from ovserve.types import Encoded, Job, LoadError, RequestError, Status
 

@@ -10,13 +10,13 @@ import numpy as np
 import openvino as ov
 import openvino_genai as genai
 
-from ovserve.engine.adapters import Adapters
 from ovserve.engine.backend import EngineConfig, Outcome
-from ovserve.engine.grammar_probe import GrammarProbe
+from ovserve.engine.batching.pipeline import plugin_properties
 from ovserve.engine.interface import EngineStats
-from ovserve.engine.pipeline import plugin_properties
-from ovserve.engine.preflight import Preflight
-from ovserve.engine.speculation import Method
+from ovserve.engine.lora.adapters import Adapters
+from ovserve.engine.preflight.gate import Preflight
+from ovserve.engine.preflight.grammar_probe import GrammarProbe
+from ovserve.engine.speculation.methods import Method
 from ovserve.types import Job, LoadError, RequestError, Sampling, TokenBatch
 
 NPU_MAX_PROMPT_LEN = 1024  # GenAI's default

@@ -12,7 +12,7 @@ from functools import partial
 
 import psutil
 
-from ovserve.engine.supervisor import WorkerEngine
+from ovserve.engine.workers.supervisor import WorkerEngine
 from ovserve.types import Job, LoadError, RequestError, Sampling
 from tests.scripted import CONFIG, Pause, ScriptedBackend, counting
 

@@ -3,9 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ovserve.engine.admission import Limits, Phase, Task
-from ovserve.engine.prefix_cache import Tokens
-from ovserve.engine.scheduling import Scheduler
+from ovserve.engine.batching.admission import Limits, Phase, Task
+from ovserve.engine.batching.prefix_cache import Tokens
+from ovserve.engine.batching.scheduling import Scheduler
 
 
 def limits(**changes):

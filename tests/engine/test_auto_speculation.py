@@ -2,9 +2,10 @@
 
 import pytest
 
-from ovserve.engine import auto_speculation, loading
-from ovserve.engine.draft_length import DRAFT_LENGTHS, Costs
-from ovserve.engine.step_costs import measure_costs
+from ovserve.engine import loading
+from ovserve.engine.speculation import automatic as auto_speculation
+from ovserve.engine.speculation.draft_length import DRAFT_LENGTHS, Costs
+from ovserve.engine.speculation.step_costs import measure_costs
 from ovserve.types import RequestError
 from tests.engine.backends import COPYING, OPEN, ask, drain, expected, load, run, step_into, tiny
 

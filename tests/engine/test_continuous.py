@@ -11,10 +11,10 @@ import openvino_genai as genai
 import pytest
 from msgspec.structs import replace
 
-from ovserve.engine.admission import Limits, Task
-from ovserve.engine.pipeline import load_continuous, load_pipeline, plugin_properties
-from ovserve.engine.prefix_cache import Tokens
-from ovserve.engine.scheduling import Scheduler
+from ovserve.engine.batching.admission import Limits, Task
+from ovserve.engine.batching.pipeline import load_continuous, load_pipeline, plugin_properties
+from ovserve.engine.batching.prefix_cache import Tokens
+from ovserve.engine.batching.scheduling import Scheduler
 from ovserve.types import Job, RequestError, Sampling, Status
 from tests.engine.backends import (
     END_OF_TURN,
@@ -238,7 +238,7 @@ def test_an_answer_beyond_the_cache_ends_in_an_error():
 
 
 def test_paused_answers_go_on_unchanged(monkeypatch):
-    monkeypatch.setattr("ovserve.engine.admission._HEADROOM", 1)
+    monkeypatch.setattr("ovserve.engine.batching.admission._HEADROOM", 1)
     engine, answers = small_backend(), {}
     prompts = [fresh(28) for _ in range(4)]
     for job_id, job in enumerate(map_greedy(prompts, 10)):

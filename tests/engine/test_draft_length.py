@@ -5,14 +5,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from ovserve.engine.acceptance import (
+from ovserve.engine.speculation.acceptance import (
     DOUBTFUL,
     HOPEFUL,
     Acceptance,
     Expectations,
     LookupAcceptance,
 )
-from ovserve.engine.draft_length import DRAFT_LENGTHS, Costs, Outlook, first_length, next_lengths
+from ovserve.engine.speculation.draft_length import (
+    DRAFT_LENGTHS,
+    Costs,
+    Outlook,
+    first_length,
+    next_lengths,
+)
 
 # In units of a plain step, as on a small processor.
 COSTS = Costs({0: 1.0, 2: 1.4, 4: 1.9, 8: 3.2}, token=0.2)

@@ -2,7 +2,7 @@ import openvino_genai as genai
 import psutil
 import pytest
 
-from ovserve.engine.grammar_probe import GrammarProbe
+from ovserve.engine.preflight.grammar_probe import GrammarProbe
 from ovserve.types import RequestError, Status
 from tests.engine.backends import PERSON, grammar_of, tiny, tokenizer
 
@@ -25,7 +25,7 @@ def probe():
 def trial_processes():
     children = psutil.Process().children()
     alive = [child for child in children if child.status() != psutil.STATUS_ZOMBIE]
-    return {child for child in alive if "ovserve.engine.grammar_trial" in child.cmdline()}
+    return {child for child in alive if "ovserve.engine.preflight.grammar_trial" in child.cmdline()}
 
 
 @pytest.mark.parametrize(

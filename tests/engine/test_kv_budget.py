@@ -1,7 +1,7 @@
 import psutil
 import pytest
 
-from ovserve.engine import kv_budget
+from ovserve.engine.batching import kv_budget
 from ovserve.types import LoadError
 from tests.engine.backends import engine_config
 

@@ -5,8 +5,8 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from ovserve.engine.pipeline import load_continuous, plugin_properties, scheduler_config
-from ovserve.engine.tuning_profile import Tuning, save_tuning
+from ovserve.engine.batching.pipeline import load_continuous, plugin_properties, scheduler_config
+from ovserve.engine.tuning.profile import Tuning, save_tuning
 from ovserve.types import Job, LlmOptions, LoadError, Sampling
 from ovserve.types.options import CacheEviction, KvCrush, SparseAttention
 from tests.engine.backends import engine_config, run

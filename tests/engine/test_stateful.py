@@ -3,8 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
-from ovserve.engine.adapters import Adapters
-from ovserve.engine.preflight import Preflight
+from ovserve.engine.lora.adapters import Adapters
+from ovserve.engine.preflight.gate import Preflight
 from ovserve.engine.stateful import StatefulBackend
 from ovserve.types import RequestError
 from tests.engine.backends import OPEN, ask, drain, engine_config, load, run, step_into

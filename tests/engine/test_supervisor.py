@@ -7,8 +7,8 @@ from functools import partial
 
 import pytest
 
-from ovserve.engine import token_stream
 from ovserve.engine.interface import EngineStats
+from ovserve.engine.workers import token_stream
 from ovserve.types import Job, RequestError, Sampling, Status
 from tests.engine.faults import (
     REFUSE,

@@ -9,7 +9,7 @@ from functools import partial
 import psutil
 import pytest
 
-from ovserve.engine import supervisor
+from ovserve.engine.workers import supervisor
 from ovserve.types import Grammar, LoadError, RequestError, Status
 from tests.engine.faults import (
     CRASH,

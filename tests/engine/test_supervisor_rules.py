@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ovserve.engine.process import Death
 from ovserve.engine.resuming import resume
-from ovserve.engine.roster import Roster, Ticket
-from ovserve.engine.token_stream import TokenStream
+from ovserve.engine.workers.process import Death
+from ovserve.engine.workers.roster import Roster, Ticket
+from ovserve.engine.workers.token_stream import TokenStream
 from ovserve.types import Grammar, RequestError, TokenBatch
 from tests.engine.faults import job
 

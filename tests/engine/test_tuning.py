@@ -5,15 +5,15 @@ import pytest
 from msgspec.structs import replace
 
 from ovserve.cli import main
-from ovserve.engine.tuning import BATCH_TOKENS, Measurement, TrialFailed, choices_for, search
-from ovserve.engine.tuning_profile import (
+from ovserve.engine.tuning.profile import (
     Tuning,
     processor_defaults,
     profile_path,
     save_tuning,
     saved_tuning,
 )
-from ovserve.engine.tuning_trial import Workload, measure
+from ovserve.engine.tuning.search import BATCH_TOKENS, Measurement, TrialFailed, choices_for, search
+from ovserve.engine.tuning.trial import Workload, measure
 from tests.engine.backends import engine_config, tiny
 
 EXACT = Tuning({"exact": 1})

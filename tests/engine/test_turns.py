@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ovserve.engine.turns import JOINING_STEPS, MIN_TURN_TOKENS, Turns, turn_tokens
+from ovserve.engine.lora.turns import JOINING_STEPS, MIN_TURN_TOKENS, Turns, turn_tokens
 
 
 def queued(*adapters):

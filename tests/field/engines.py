@@ -39,6 +39,6 @@ def load_fragile(gate, config):
 
 
 def load_cramped(config):
-    from ovserve.engine.pipeline import load_continuous
+    from ovserve.engine.batching.pipeline import load_continuous
 
     return load_continuous(config, memory_share=CRAMPED_SHARE)

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from ovserve.chat.model import ChatModel
 from ovserve.engine.interface import Engine
-from ovserve.engine.supervisor import WorkerEngine
+from ovserve.engine.workers.supervisor import WorkerEngine
 from ovserve.graph import Calculator, SideInput, SideOutput
 from tests.field.engines import load_cramped, load_fragile, parrot
 from tests.scripted import CONFIG, ScriptedEngine

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from ovserve.engine.encoder_backend import BATCH_TOKENS, EncodeJob, EncoderBackend, TokenizeJob
+from ovserve.engine.encoders.backend import BATCH_TOKENS, EncodeJob, EncoderBackend, TokenizeJob
 from ovserve.store.encoder_info import read_encoder_info, read_pooling
 from ovserve.types import LoadError, RequestError
 

@@ -7,9 +7,9 @@ from typing import Literal
 from msgspec.structs import replace
 from openvino_genai.py_openvino_genai import GenerationOutput
 
-from ovserve.engine.admission import Task
 from ovserve.engine.backend import Outcome
-from ovserve.engine.prefix_cache import Tokens
+from ovserve.engine.batching.admission import Task
+from ovserve.engine.batching.prefix_cache import Tokens
 from ovserve.engine.resuming import is_resumable, resume
 from ovserve.types import Job, Sampling, TokenBatch
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
-from ovserve.engine.tuning_profile import Tuning
+from ovserve.engine.tuning.profile import Tuning
 
 BATCH_TOKENS = "max_num_batched_tokens"
 # A change must beat the noise between runs, and may add this much to the perplexity.

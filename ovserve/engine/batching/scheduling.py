@@ -5,8 +5,8 @@ back until a step has room for it, and a long one is fed as growing prefixes, ea
 the last in the prefix cache.
 """
 
-from ovserve.engine.admission import Admission, Limits, Phase, Task
-from ovserve.engine.prefix_cache import PrefixCache
+from ovserve.engine.batching.admission import Admission, Limits, Phase, Task
+from ovserve.engine.batching.prefix_cache import PrefixCache
 
 # The share of a step that a long prompt gets beside streams that it interrupts, and beside
 # requests that only got ahead of it. Small steps cost it time, so it owes the latter less.

@@ -7,7 +7,7 @@ from typing import Self
 
 from ovserve.engine.interface import Generation
 from ovserve.engine.resuming import as_later_batch, resume
-from ovserve.engine.roster import Ticket
+from ovserve.engine.workers.roster import Ticket
 from ovserve.types import Job, RequestError, Status, TokenBatch
 
 MAX_UNREAD_BATCHES = 8192

@@ -10,7 +10,7 @@ import numpy
 import openvino_genai as genai
 
 from ovserve.engine.devices import resolve_device
-from ovserve.engine.encoder_backend import EncoderConfig, TokenizeJob
+from ovserve.engine.encoders.backend import EncoderConfig, TokenizeJob
 from ovserve.engine.plugin_config import given_properties
 from ovserve.types import LoadError, RequestError, Status
 

@@ -16,7 +16,7 @@ import openvino_genai as genai
 import psutil
 from msgspec import Struct
 
-from ovserve.engine.platform_calls import die_with
+from ovserve.engine.workers.platform_calls import die_with
 
 MARK = b"ovserve:"
 READY = b"ready"

@@ -7,7 +7,7 @@ from enum import Enum, auto
 
 from msgspec import Struct
 
-from ovserve.engine.prefix_cache import Block, Tokens
+from ovserve.engine.batching.prefix_cache import Block, Tokens
 
 # Few answers reach `max_tokens`, so a task is admitted with room for only this much more.
 _HEADROOM = 256

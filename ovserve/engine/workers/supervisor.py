@@ -9,12 +9,12 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
-from ovserve.engine import channel
 from ovserve.engine.backend import Backend, EngineConfig
 from ovserve.engine.interface import Engine, EngineStats, Generation, Service
-from ovserve.engine.process import WorkerProcess
-from ovserve.engine.roster import Roster, Ticket
-from ovserve.engine.token_stream import TokenStream
+from ovserve.engine.workers import channel
+from ovserve.engine.workers.process import WorkerProcess
+from ovserve.engine.workers.roster import Roster, Ticket
+from ovserve.engine.workers.token_stream import TokenStream
 from ovserve.types import Job, LoadError, RequestError, Status
 
 logger = logging.getLogger(__name__)

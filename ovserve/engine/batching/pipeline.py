@@ -8,16 +8,16 @@ from typing import Any
 import openvino_genai as genai
 from msgspec.structs import replace
 
-from ovserve.engine import kv_budget
-from ovserve.engine.admission import Limits
 from ovserve.engine.backend import EngineConfig
-from ovserve.engine.continuous import ContinuousBackend
+from ovserve.engine.batching import kv_budget
+from ovserve.engine.batching.admission import Limits
+from ovserve.engine.batching.backend import ContinuousBackend
 from ovserve.engine.generation_config import generation_config
-from ovserve.engine.grammar_probe import GrammarProbe
 from ovserve.engine.plugin_config import given_properties
-from ovserve.engine.preflight import Preflight
-from ovserve.engine.scoring import PromptScorer
-from ovserve.engine.tuning_profile import Tuning, processor_defaults, saved_tuning
+from ovserve.engine.preflight.gate import Preflight
+from ovserve.engine.preflight.grammar_probe import GrammarProbe
+from ovserve.engine.preflight.scoring import PromptScorer
+from ovserve.engine.tuning.profile import Tuning, processor_defaults, saved_tuning
 from ovserve.types import Job, LlmOptions, LoadError, RequestError, Sampling
 from ovserve.types.options import CacheEviction, SparseAttention
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
-from ovserve.engine.process import Death
+from ovserve.engine.workers.process import Death
 from ovserve.types import RequestError, Status
 
 _STRIKES_FOR_TRIAL = 2

@@ -9,8 +9,8 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ovserve.engine.grammar_probe import GrammarProbe
-from ovserve.engine.scoring import PromptScorer
+from ovserve.engine.preflight.grammar_probe import GrammarProbe
+from ovserve.engine.preflight.scoring import PromptScorer
 from ovserve.types import Job, RequestError
 
 logger = logging.getLogger(__name__)

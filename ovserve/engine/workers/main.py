@@ -10,12 +10,12 @@ from typing import Any, NoReturn
 
 from msgspec import Struct
 
-from ovserve.engine import channel
 from ovserve.engine.backend import Backend, Outcome
-from ovserve.engine.platform_calls import die_with, has_input
+from ovserve.engine.workers import channel
+from ovserve.engine.workers.platform_calls import die_with, has_input
 from ovserve.types import LoadError, RequestError
 
-logger = logging.getLogger("ovserve.engine.worker")  # `__name__` is "__main__" here
+logger = logging.getLogger("ovserve.engine.workers.main")  # `__name__` is "__main__" here
 
 
 class Front:

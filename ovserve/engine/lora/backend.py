@@ -8,11 +8,11 @@ import openvino as ov
 import openvino_genai as genai
 from msgspec.structs import replace
 
-from ovserve.engine.adapters import Adapters
 from ovserve.engine.backend import Backend, Outcome
 from ovserve.engine.interface import EngineStats
+from ovserve.engine.lora.adapters import Adapters
+from ovserve.engine.lora.turns import Turns, turn_tokens
 from ovserve.engine.progress import Progress
-from ovserve.engine.turns import Turns, turn_tokens
 from ovserve.types import Job, RequestError, Sampling
 
 Configure = Callable[[Job], genai.GenerationConfig]

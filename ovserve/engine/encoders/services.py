@@ -9,15 +9,15 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, Self
 
-from ovserve.engine.encoder_backend import (
+from ovserve.engine.encoders.backend import (
     EncodeJob,
     EncoderBackend,
     EncoderConfig,
     TokenizeJob,
     is_one_batch,
 )
-from ovserve.engine.roster import Ticket
-from ovserve.engine.supervisor import Supervisor
+from ovserve.engine.workers.roster import Ticket
+from ovserve.engine.workers.supervisor import Supervisor
 from ovserve.types import Embeddings, Relevance, RequestError
 
 CHARACTERS_PER_TOKEN = 64
@@ -131,7 +131,7 @@ class Embedder(Encoder):
 
     @staticmethod
     def _load_backend(config: EncoderConfig) -> EncoderBackend:
-        from ovserve.engine.encoder_pipelines import EmbeddingPipeline
+        from ovserve.engine.encoders.pipelines import EmbeddingPipeline
 
         return EncoderBackend(EmbeddingPipeline(config))
 
@@ -148,7 +148,7 @@ class Reranker(Encoder):
 
     @staticmethod
     def _load_backend(config: EncoderConfig) -> EncoderBackend:
-        from ovserve.engine.encoder_pipelines import RerankPipeline
+        from ovserve.engine.encoders.pipelines import RerankPipeline
 
         return EncoderBackend(RerankPipeline(config))
 

@@ -6,12 +6,17 @@ from collections import deque
 
 from msgspec.structs import replace
 
-from ovserve.engine.acceptance import Acceptance, Expectations, LookupAcceptance, as_text
 from ovserve.engine.backend import Backend, Outcome
-from ovserve.engine.draft_length import Costs, Outlook, first_length, next_lengths
 from ovserve.engine.interface import EngineStats
 from ovserve.engine.progress import Progress
-from ovserve.engine.speculation import DEFAULT_DRAFT_LENGTH, Method, speculation_parameters
+from ovserve.engine.speculation.acceptance import (
+    Acceptance,
+    Expectations,
+    LookupAcceptance,
+    as_text,
+)
+from ovserve.engine.speculation.draft_length import Costs, Outlook, first_length, next_lengths
+from ovserve.engine.speculation.methods import DEFAULT_DRAFT_LENGTH, Method, speculation_parameters
 from ovserve.types import Job, RequestError, TokenBatch
 
 logger = logging.getLogger(__name__)

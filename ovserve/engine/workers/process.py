@@ -10,8 +10,8 @@ from typing import Any, Self, cast
 
 from msgspec import Struct
 
-from ovserve.engine import channel
-from ovserve.engine.platform_calls import OWN_PROCESS_GROUP, was_killed
+from ovserve.engine.workers import channel
+from ovserve.engine.workers.platform_calls import OWN_PROCESS_GROUP, was_killed
 from ovserve.types import LoadError
 
 logger = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         """Returns once `load()` has returned in the worker, or raises `LoadError`."""
         _, worker = await asyncio.get_running_loop().subprocess_exec(
             lambda: cls(on_report),
-            *(sys.executable, "-P", "-u", "-m", "ovserve.engine.worker", str(os.getpid())),
+            *(sys.executable, "-P", "-u", "-m", "ovserve.engine.workers.main", str(os.getpid())),
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
             # Ctrl-C must reach only the front, which drains first.
             **OWN_PROCESS_GROUP,

@@ -4,7 +4,7 @@ import logging
 import time
 
 from ovserve.engine.backend import Backend
-from ovserve.engine.draft_length import DRAFT_LENGTHS, Costs
+from ovserve.engine.speculation.draft_length import DRAFT_LENGTHS, Costs
 from ovserve.types import Job, Sampling
 
 logger = logging.getLogger(__name__)

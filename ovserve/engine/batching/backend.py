@@ -9,12 +9,12 @@ import openvino as ov
 import openvino_genai as genai
 from openvino_genai.py_openvino_genai import GenerationHandle
 
-from ovserve.engine.admission import Limits, Phase
 from ovserve.engine.backend import Outcome
+from ovserve.engine.batching.admission import Limits, Phase
+from ovserve.engine.batching.scheduled_job import ScheduledJob
+from ovserve.engine.batching.scheduling import Scheduler
 from ovserve.engine.interface import EngineStats
-from ovserve.engine.preflight import Preflight
-from ovserve.engine.scheduled_job import ScheduledJob
-from ovserve.engine.scheduling import Scheduler
+from ovserve.engine.preflight.gate import Preflight
 from ovserve.types import Job, RequestError, Status
 
 

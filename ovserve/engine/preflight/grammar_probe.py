@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 import openvino_genai as genai
 
-from ovserve.engine.grammar_trial import MARK, READY, Trial, Verdict, WeightlessModel
+from ovserve.engine.preflight.grammar_trial import MARK, READY, Trial, Verdict, WeightlessModel
 from ovserve.types import RequestError, Status
 
 logger = logging.getLogger(__name__)
@@ -97,7 +97,13 @@ class GrammarProbe:
         self._stop()
         with contextlib.suppress(OSError):
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "ovserve.engine.grammar_trial", *self._arguments],
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "ovserve.engine.preflight.grammar_trial",
+                    *self._arguments,
+                ],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,  # XGrammar's warnings quote the grammar.

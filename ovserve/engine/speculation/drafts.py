@@ -8,10 +8,10 @@ import openvino_genai as genai
 from msgspec.structs import replace
 
 from ovserve.engine.backend import EngineConfig
+from ovserve.engine.batching.pipeline import plugin_properties, scheduler_config
 from ovserve.engine.devices import resolve_device
-from ovserve.engine.pipeline import plugin_properties, scheduler_config
 from ovserve.engine.plugin_config import given_properties
-from ovserve.engine.speculation import MAX_DRAFT_LENGTH, Method
+from ovserve.engine.speculation.methods import MAX_DRAFT_LENGTH, Method
 from ovserve.types import LlmOptions, LoadError, ModelInfo
 
 logger = logging.getLogger(__name__)

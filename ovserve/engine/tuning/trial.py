@@ -15,14 +15,14 @@ import openvino_genai as genai
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ovserve.engine import kv_budget
 from ovserve.engine.backend import EngineConfig
-from ovserve.engine.pipeline import load_pipeline
-from ovserve.engine.platform_calls import die_with
+from ovserve.engine.batching import kv_budget
+from ovserve.engine.batching.pipeline import load_pipeline
 from ovserve.engine.plugin_config import given_properties
-from ovserve.engine.scoring import prompt_logprobs
-from ovserve.engine.tuning import Measurement, TrialFailed
-from ovserve.engine.tuning_profile import Tuning, processor_defaults
+from ovserve.engine.preflight.scoring import prompt_logprobs
+from ovserve.engine.tuning.profile import Tuning, processor_defaults
+from ovserve.engine.tuning.search import Measurement, TrialFailed
+from ovserve.engine.workers.platform_calls import die_with
 from ovserve.types import LlmOptions, LoadError
 
 TEXT = """\

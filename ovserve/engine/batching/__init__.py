@@ -1,0 +1,1 @@
+"""The backend on GenAI's continuous batching, and the policy that feeds it."""

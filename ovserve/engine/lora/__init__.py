@@ -1,0 +1,1 @@
+"""LoRA adapters, which take turns on one pipeline."""

@@ -1,0 +1,1 @@
+"""What is done for a job before a pipeline sees it: trying its grammar, scoring its prompt."""

@@ -1,0 +1,1 @@
+"""Draft models, EAGLE3 and prompt lookup, and choosing when to use them."""

@@ -1,0 +1,1 @@
+"""The device settings that suit a processor, and the search for them."""
