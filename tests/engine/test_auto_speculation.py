@@ -3,7 +3,7 @@
 import pytest
 
 from ovserve.engine import loading
-from ovserve.engine.speculation import automatic as auto_speculation
+from ovserve.engine.speculation import automatic
 from ovserve.engine.speculation.draft_length import DRAFT_LENGTHS, Costs
 from ovserve.engine.speculation.step_costs import measure_costs
 from ovserve.types import RequestError
@@ -57,18 +57,18 @@ def test_an_answer_that_copies_starts_to_speculate_in_mid_answer(backend):
 
 
 def test_an_answer_that_does_not_copy_stops_speculating(backend, monkeypatch):
-    monkeypatch.setattr(auto_speculation.Expectations, "rate", lambda *_: 0.6)
+    monkeypatch.setattr(automatic.Expectations, "rate", lambda *_: 0.6)
     assert 0 < drafted_for(backend, ask(OPEN, max_tokens=32)) < 2 * 20
 
 
 def test_a_seeded_answer_is_never_moved(backend, monkeypatch):
-    monkeypatch.setattr(auto_speculation.Expectations, "rate", lambda *_: 0.0)
+    monkeypatch.setattr(automatic.Expectations, "rate", lambda *_: 0.0)
     assert drafted_for(backend, ask(NUMBERS, max_tokens=28, temperature=0.2, seed=1)) == 0
 
 
 @pytest.mark.parametrize("sampling", [{"min_tokens": 12}, {"beams": 2, "max_tokens": 4}])
 def test_what_speculation_cannot_run_runs_plain(backend, monkeypatch, sampling):
-    monkeypatch.setattr(auto_speculation.Expectations, "rate", lambda *_: 1.0)
+    monkeypatch.setattr(automatic.Expectations, "rate", lambda *_: 1.0)
     assert drafted_for(backend, ask(COPYING, **sampling)) == 0
 
 
