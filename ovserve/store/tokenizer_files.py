@@ -88,7 +88,9 @@ def _by_name(template: Any) -> dict[str, str]:
         template = {"default": template}
     if isinstance(template, list):
         template = {
-            item.get("name"): item.get("template") for item in template if isinstance(item, dict)
+            item["name"]: item.get("template")
+            for item in template
+            if isinstance(item, dict) and isinstance(item.get("name"), str)
         }
     if isinstance(template, dict):
         return {

@@ -47,6 +47,7 @@ VARIANTS = [{"name": "default", "template": "a"}, {"name": "tool_use", "template
         ({"chat_template.json": {"chat_template": "a"}}, {"default": "a"}),
         ({"tokenizer_config.json": {"chat_template": "a"}}, {"default": "a"}),
         ({"tokenizer_config.json": {"chat_template": VARIANTS}}, {"default": "a", "tool_use": "b"}),
+        ({"tokenizer_config.json": {"chat_template": [{"name": [], "template": "a"}]}}, {}),
         ({"openvino_tokenizer.xml": IN_XML}, {"default": "xml"}),
         ({"openvino_tokenizer.xml": IN_XML, "chat_template.jinja": "a"}, {"default": "a"}),
         ({"openvino_tokenizer.xml": IN_XML, "chat_template.jinja": " "}, {"default": "xml"}),
