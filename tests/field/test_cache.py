@@ -97,7 +97,8 @@ def test_memory_levels_off_over_many_distinct_prompts(field):
 
     def mib_after(count):
         for _ in range(count):
-            assert complete(field, body(rng, rng.randint(200, 300), 1), stream=False).text
+            fields = body(rng, rng.randint(200, 300), 1)
+            assert complete(field, fields, stream=False).finish_reason == "length"
         return sum(p.memory_info().rss for p in (front, *field.descendants())) / 2**20
 
     # Keeping the second hundred's keys and values would take over 1,000 MiB.

@@ -8,7 +8,9 @@ from msgspec import Struct
 from tests.serving import wait_for
 
 MIB = 2**20
-FRONT_GROWTH_MIB = 8
+FRONT_GROWTH_MIB = 24
+"""From the first round on. A version that a reload left behind would take 30."""
+CALM_FRONT_GROWTH_MIB = 6
 WORKER_GROWTH_MIB = 32
 DESCRIPTOR_GROWTH = 2
 SETTLE_SECONDS = 60

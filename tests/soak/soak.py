@@ -8,6 +8,7 @@ from random import Random
 
 from tests.soak.dialects import connected
 from tests.soak.resources import (
+    CALM_FRONT_GROWTH_MIB,
     FRONT_GROWTH_MIB,
     WORKER_GROWTH_MIB,
     growth,
@@ -40,7 +41,8 @@ class Soak:
         rng = Random(seed)
         kinds = rng.choices([*MIX], [*MIX.values()], k=requests)
         self._rounds = [kinds[number::ROUNDS] for number in range(ROUNDS)]
-        for number, fault in enumerate([self._kill] * kills + [self._reload] * reloads):
+        # The first round has no reload, so that what one leaves behind shows against it.
+        for number, fault in enumerate([self._reload] * reloads + [self._kill] * kills, 1):
             tasks = self._rounds[number % STORMY_ROUNDS]
             tasks.insert(rng.randint(0, len(tasks)), fault)
 
@@ -61,11 +63,11 @@ class Soak:
             )
 
     def leaks(self):
-        """The front from the third round on, across kills; the worker in its last two rounds."""
-        last = self.samples[-1]
+        first, calm, late, last = (self.samples[i] for i in (0, STORMY_ROUNDS, -3, -1))
         return [
-            *growth("front", self.samples[2].front, last.front, FRONT_GROWTH_MIB),
-            *growth("worker", self.samples[-3].worker, last.worker, WORKER_GROWTH_MIB),
+            *growth("front", first.front, last.front, FRONT_GROWTH_MIB),
+            *growth("front", calm.front, last.front, CALM_FRONT_GROWTH_MIB),
+            *growth("worker", late.worker, last.worker, WORKER_GROWTH_MIB),
         ]
 
     async def _work(self, client, round_number, queue):
