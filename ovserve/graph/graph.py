@@ -1,6 +1,7 @@
 """A loaded graph: what all of its runs share."""
 
 import asyncio
+import gc
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import aclosing
@@ -74,14 +75,14 @@ class Graph:
         """Cancels the runs that are left, and unloads the nodes, the last one first."""
         self._closed = True
         await asyncio.gather(*(run.cancel() for run in self._runs))
+        loaded_anything = any(overrides(node.cls, "load") for node, _ in self._loaded)
         while self._loaded:
-            node, prototype = self._loaded.pop()
-            try:
-                async for _ in _call(prototype, prototype.unload):
-                    pass
-            except (Exception, SystemExit):
-                logger.exception("node %r failed to unload", node.name)
+            await _unload(*self._loaded.pop())
         self._running.clear()
+        self._side_packets.clear()
+        if loaded_anything:
+            # Past runs are cycles that hold what was loaded, and an idle process never collects.
+            gc.collect()
 
     def _declared(self, side_packets: Mapping[str, object] | None) -> dict[str, object]:
         given = side_packets or {}
@@ -107,6 +108,14 @@ class Graph:
         for link in node.side_outputs:
             if link.name not in self._side_packets:
                 raise LookupError(f"`load` did not send the side packet {link.name!r}")
+
+
+async def _unload(node: NodePlan, prototype: Calculator) -> None:
+    try:
+        async for _ in _call(prototype, prototype.unload):
+            pass
+    except (Exception, SystemExit):
+        logger.exception("node %r failed to unload", node.name)
 
 
 def _call(prototype: Calculator, method: Callable[[], Any]) -> Packets:
