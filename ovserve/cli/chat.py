@@ -6,15 +6,14 @@ import os
 import re
 import sys
 from argparse import ArgumentParser, Namespace
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from importlib import import_module
 from pathlib import Path
 
 from rich.console import Console
 
-from ovserve.cli.bench import _base_url
 from ovserve.cli.chat_client import ChatClient, ChatFailure, Message
-from ovserve.cli.server_flags import _api_key
+from ovserve.cli.values import api_key, base_url
 from ovserve.types import LoadError
 
 # All but tab and line feed: a terminal would act on them rather than show them.
@@ -24,7 +23,7 @@ _HELP = "Ctrl-C stops an answer, /clear starts again, and {end} leaves."
 
 def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--url", type=_base_url, default="http://127.0.0.1:8000", help="(default: %(default)s)")
+    add("--url", type=base_url, default="http://127.0.0.1:8000", help="(default: %(default)s)")
     add("--model", default="", help="default: the only one that the server has")
     add("--api_key_file", type=Path, metavar="FILE", help="its first line; or set API_KEY")
     add("--system", default="", metavar="TEXT", help="a system prompt")
@@ -34,7 +33,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int | None:
     fields = {name: getattr(arguments, name) for name in ("temperature", "max_tokens")}
-    client = ChatClient(arguments.url, _api_key(arguments.api_key_file), arguments.model, fields)
+    client = ChatClient(arguments.url, api_key(arguments.api_key_file), arguments.model, fields)
     opening = [{"role": "system", "content": arguments.system}] if arguments.system else []
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
@@ -42,7 +41,7 @@ def run(arguments: Namespace) -> int | None:
         if sys.stdin.isatty():
             _converse(client, opening)
         else:
-            _answer(client, [*opening, _piped_message()], [])
+            asyncio.run(_answer(client, [*opening, _piped_message()], []))
     except ChatFailure as error:
         raise LoadError(_inert(str(error))) from error
     except BrokenPipeError:
@@ -92,7 +91,7 @@ def _take_turn(client: ChatClient, history: list[Message], line: str) -> list[Me
     asked = [*history, {"role": "user", "content": line}]
     pieces: list[str] = []
     try:
-        _answer(client, asked, pieces)
+        asyncio.run(_answer(client, asked, pieces))
     except KeyboardInterrupt:
         _note("Stopped.\n")
     except ChatFailure as error:
@@ -101,13 +100,12 @@ def _take_turn(client: ChatClient, history: list[Message], line: str) -> list[Me
     return [*asked, {"role": "assistant", "content": "".join(pieces)}]
 
 
-def _answer(client: ChatClient, messages: list[Message], pieces: list[str]) -> None:
+async def _answer(client: ChatClient, messages: list[Message], pieces: list[str]) -> None:
     """Print the answer, and add its text to `pieces`, which outlive a Ctrl-C."""
-
-    async def show() -> str | None:
-        thinking, finish = False, None
-        try:
-            async for choice in client.stream(messages):
+    thinking, finish = False, None
+    try:
+        async with aclosing(client.stream(messages)) as choices:
+            async for choice in choices:
                 finish = choice.finish_reason or finish
                 if thought := choice.delta.reasoning_content:
                     thinking = True
@@ -118,14 +116,12 @@ def _answer(client: ChatClient, messages: list[Message], pieces: list[str]) -> N
                         _note("\n\n")
                     pieces.append(text)
                     print(_inert(text), end="", flush=True)
-        finally:
-            if thinking:
-                _note("\n")
-            if pieces:
-                print(flush=True)
-        return finish
-
-    if asyncio.run(show()) == "length":
+    finally:
+        if thinking:
+            _note("\n")
+        if pieces:
+            print(flush=True)
+    if finish == "length":
         _note("Cut at the token limit.\n")
 
 

@@ -1,6 +1,6 @@
 """The calls that `ovserve chat` makes to a server."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
@@ -59,7 +59,7 @@ class ChatClient:
             return self.model or names[0]
         raise ChatFailure(f"Choose a --model. The server has: {', '.join(names) or 'none yet'}.")
 
-    async def stream(self, messages: list[Message]) -> AsyncIterator[Choice]:
+    async def stream(self, messages: list[Message]) -> AsyncGenerator[Choice]:
         model = self.model or await self.check_model()
         body = {"model": model, "messages": messages, "stream": True, **self.fields}
         async with self._call("POST", "chat/completions", body) as response:
