@@ -10,7 +10,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml requirements.lock
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --no-compile --no-deps -r requirements.lock -e .
+	$(BIN)/python -m pip install --no-deps -r requirements.lock -e .
 	touch $@
 
 run: $(INSTALLED)
