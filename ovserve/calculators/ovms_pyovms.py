@@ -48,7 +48,7 @@ class Tensor(np.ndarray[Any, Any]):
         return tensor
 
     @property  # type: ignore[misc]
-    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
+    def shape(self) -> tuple[int, ...]:
         return np.asarray(self).shape if self._label_shape is None else self._label_shape
 
     @property

@@ -113,7 +113,8 @@ def _sampling(model: ChatModel, request: Request, prompt_tokens: int) -> Samplin
     asked = model.info.sampling_defaults | request.sampling
     if asked.get("beams", 1) > 1 and "repetition_penalty" not in request.sampling:
         asked.pop("repetition_penalty", None)  # Beam search has none, and the client set none.
-    sampling = Sampling(**asked | {"max_tokens": _max_tokens(model, request, prompt_tokens)})
+    asked["max_tokens"] = _max_tokens(model, request, prompt_tokens)
+    sampling = Sampling(**asked)
     _check_vocabulary(model, sampling.stop_token_ids, "stop_token_ids")
     if sampling.min_tokens > sampling.max_tokens:
         raise RequestError(

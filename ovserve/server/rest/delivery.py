@@ -55,7 +55,7 @@ async def send_events(request: web.Request, replies: AsyncGenerator[Reply]) -> w
 
 async def end_events_with(request: web.Request, last: Reply) -> web.StreamResponse | None:
     """Add a last event, if the request's stream has begun."""
-    stream = request.get(_STREAM)
+    stream: _EventStream | None = request.get(_STREAM)
     if stream is None or not stream.response.prepared:
         return None
 
