@@ -4,6 +4,9 @@ import json
 
 from platformdirs import user_cache_path
 
+from ovserve.store.fetching import fetch
+from ovserve.store.orders import Order
+
 STORE = user_cache_path("ovserve") / "models"
 
 # Greedy text depends on the batch at default precision, so every test of equal text uses these.
@@ -18,7 +21,5 @@ EXACT_PLUGIN_CONFIG = json.dumps(EXACT)
 def exported(source, weight_format="int8"):
     folder = STORE / f"{source.rpartition('/')[2]}-{weight_format}"
     if not folder.exists():
-        from ovserve.store.fetching import ensure_model
-
-        ensure_model(source, folder, weight_format=weight_format)
+        fetch(Order(source=source, weight_format=weight_format), folder)
     return folder

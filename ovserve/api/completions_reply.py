@@ -1,7 +1,7 @@
 """OpenAI's completions: the reply."""
 
 import codecs
-from collections import Counter, defaultdict
+from collections import defaultdict
 from functools import partial
 
 from ovserve.api.fields import Json
@@ -17,7 +17,7 @@ class CompletionWriter(ChoiceWriter):
 
     def __init__(self, prompt: Prompt) -> None:
         super().__init__(prompt)
-        self._offsets: Counter[int] = Counter()
+        self._offsets: dict[int, int] = {}
         # Offsets count characters, and a character may span tokens.
         self._decoders: defaultdict[int, codecs.IncrementalDecoder] = defaultdict(
             partial(codecs.getincrementaldecoder("utf-8"), "replace")
@@ -39,8 +39,10 @@ class CompletionWriter(ChoiceWriter):
         texts = [self._token_text(token) for token in tokens]
         logprobs = [logprob_of(token) for token in tokens]
         offsets = []
+        if tokens and index not in self._offsets:
+            self._offsets[index] = -self._unechoed(index, tokens)
         for token in tokens:
-            offsets.append(self._offsets[index])
+            offsets.append(max(self._offsets[index], 0))
             self._offsets[index] += len(self._decoders[index].decode(token.piece))
         return {
             "tokens": texts,
@@ -51,3 +53,12 @@ class CompletionWriter(ChoiceWriter):
             ],
             "text_offset": offsets,
         }
+
+    def _unechoed(self, index: int, first_tokens: list[Token]) -> int:
+        """The characters that tokenizing put before an echoed prompt, such as a BOS."""
+        request = self._prompt.request
+        if not request.echo:
+            return 0
+        encoded = self._prompt.inputs[index // request.n]
+        pieces = b"".join(token.piece for token in first_tokens[: len(encoded.token_ids)])
+        return max(pieces.decode(errors="replace").rfind(encoded.text), 0)

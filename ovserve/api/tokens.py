@@ -103,18 +103,19 @@ def completion_render_reply(prompt: Prompt) -> Reply:
 def _renderings(prompt: Prompt) -> list[Json]:
     jobs = {job.choice: job for job in prompt.jobs}
     return [
-        _rendering(prompt.request, encoded, jobs[index * prompt.request.n])
+        _rendering(prompt, encoded, jobs[index * prompt.request.n])
         for index, encoded in enumerate(prompt.inputs)
     ]
 
 
-def _rendering(request: Request, encoded: Encoded, job: Job) -> Json:
+def _rendering(prompt: Prompt, encoded: Encoded, job: Job) -> Json:
+    request = prompt.request
     return {
         "model": request.call.payload.model,
         "prompt": encoded.text,
         "token_ids": encoded.token_ids,
         "sampling_params": msgspec.to_builtins(job.sampling)
-        | {"n": request.n, "stop": request.stop},
+        | {"n": request.n, "stop": request.stop + prompt.turn_ends},
         "lora_adapter": job.adapter,
         "structural_tag": job.grammar.structural_tag if job.grammar else None,
     }

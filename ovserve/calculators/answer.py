@@ -52,7 +52,9 @@ class TextStreamerCalculator(Calculator):
             model = self.model.value
             markers = model.format.marker_ids if prompt.request.messages else frozenset()
             self.unfinished = {
-                choice: ChoiceStreamer(model.tokenizer, prompt.request, job, markers)
+                choice: ChoiceStreamer(
+                    model.tokenizer, prompt.request, job, markers, prompt.turn_ends
+                )
                 for job in prompt.jobs
                 for choice in range(job.choice, job.choice + job.sequences)
             }

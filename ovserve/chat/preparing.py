@@ -21,8 +21,6 @@ def prepare(model: ChatModel, request: Request) -> Prompt:
     if request.task == "tokenize":
         return Prompt(request, inputs, pad_token_id=pad_token_id)
 
-    if request.messages:
-        request = replace(request, stop=(*request.stop, *model.renderer.stop_strings))
     adapter = _adapter(model, request)
     # A chat has one input, and the grammar of a plain completion does not depend on its prompt.
     guided = model.options.enable_tool_guided_generation
@@ -37,7 +35,8 @@ def prepare(model: ChatModel, request: Request) -> Prompt:
             choice=index * request.n,
         )
         jobs += _choices(job, request.n)
-    return Prompt(request, inputs, tuple(jobs), pad_token_id)
+    turn_ends = model.renderer.stop_strings if request.messages else ()
+    return Prompt(request, inputs, tuple(jobs), pad_token_id, turn_ends)
 
 
 def _refuse_far_too_long(model: ChatModel, request: Request) -> None:

@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from ovserve.calculators import read_plan
+from ovserve.server.ports import check_servable
 from ovserve.store.locations import find_graph
 
 
@@ -13,5 +14,6 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     plan = read_plan(find_graph(arguments.file))
+    check_servable(plan)
     count = len(plan.nodes)
     print(f"{arguments.file}: OK, {count} {'node' if count == 1 else 'nodes'}")

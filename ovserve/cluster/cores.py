@@ -10,8 +10,10 @@ import psutil
 from filelock import BaseFileLock, FileLock, Timeout
 from msgspec.structs import replace
 
+from ovserve.engine.plugin_config import given_properties
 from ovserve.graph import Plan
 from ovserve.graph.plan import NodePlan
+from ovserve.types import LoadError
 
 _TOPOLOGY = Path("/sys/devices/system/cpu")
 
@@ -73,7 +75,7 @@ def _with_threads(node: NodePlan, threads: int) -> NodePlan:
     # Left to pin its own threads, OpenVINO puts every replica's on the first cores.
     ours = {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
     try:
-        properties = ours | json.loads(options.plugin_config.strip() or "{}")
-    except (ValueError, TypeError):
+        properties = ours | given_properties(options.plugin_config)
+    except LoadError:
         return node  # Loading it will say what is wrong.
     return replace(node, options=replace(options, plugin_config=json.dumps(properties)))

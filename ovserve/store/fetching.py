@@ -36,25 +36,8 @@ _KEY_FILES = {
 _running: set[threading.Event] = set()
 
 
-def ensure_model(
-    source: str,
-    folder: Path,
-    *,
-    weight_format: str = "int8",
-    gguf_filename: str = "",
-    target_device: str = "CPU",
-) -> Path:
-    """The folder, or its GGUF file, fetched and exported first if need be. Blocks."""
-    order = Order(
-        source=source,
-        weight_format=weight_format,
-        gguf_filename=gguf_filename,
-        target_device=target_device,
-    )
-    return fetch(order, folder)
-
-
 def fetch(order: Order, folder: Path, *, overwrite: bool = False) -> Path:
+    """The folder, or its GGUF file, fetched and exported first if need be. Blocks."""
     if overwrite or not holds(folder, order):
         aborted = threading.Event()
         _running.add(aborted)

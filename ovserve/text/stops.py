@@ -6,8 +6,9 @@ from collections.abc import Iterable
 class _Stop:
     """A Knuth-Morris-Pratt machine. Its table grows with the match, so a long stop is free."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, shown: bool) -> None:
         self.text = text
+        self.shown = shown
         self.progress = 0
         # For each length of match, the longest shorter match that it ends with.
         self._fallbacks = [0, 0]
@@ -34,10 +35,13 @@ class StopMatcher:
     The first to end wins, and of those the longest.
     """
 
-    def __init__(self, stops: Iterable[str], *, include: bool) -> None:
-        self._stops = [_Stop(text) for text in sorted(filter(None, stops), key=len, reverse=True)]
+    def __init__(
+        self, stops: Iterable[str], *, include: bool, turn_ends: Iterable[str] = ()
+    ) -> None:
+        """`turn_ends` are the model's own stop strings, which are never included."""
+        shown = dict.fromkeys(turn_ends, False) | dict.fromkeys(filter(None, stops), include)
+        self._stops = [_Stop(text, shown[text]) for text in sorted(shown, key=len, reverse=True)]
         self._first_characters = {stop.text[0] for stop in self._stops}
-        self._include = include
         self._progress = 0
         self._held = ""
         self.matched: str | None = None
@@ -52,9 +56,9 @@ class StopMatcher:
                 if stop.advance(character) and armed:
                     self.matched = stop.text
                     self.flush()
-                    return pending[: end if self._include else end - len(stop.text)]
+                    return pending[: end if stop.shown else end - len(stop.text)]
         self._progress = max(stop.progress for stop in self._stops)
-        settled = len(pending) - (0 if self._include else self._progress)
+        settled = len(pending) - max(0 if stop.shown else stop.progress for stop in self._stops)
         self._held = pending[settled:]
         return pending[:settled]
 

@@ -16,13 +16,20 @@ class ChoiceStreamer:
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, request: Request, job: Job, markers: frozenset[int]
+        self,
+        tokenizer: Tokenizer,
+        request: Request,
+        job: Job,
+        markers: frozenset[int] = frozenset(),
+        turn_ends: tuple[str, ...] = (),
     ) -> None:
         continuing = bool(request.prompts) or request.rendering.continue_final_message
         self._tokenizer = tokenizer
         self._decoder = tokenizer.decoder(continuing=continuing)
         self._stop_strings = request.stop
-        self._stops = StopMatcher(request.stop, include=request.include_stop_string)
+        self._stops = StopMatcher(
+            request.stop, include=request.include_stop_string, turn_ends=turn_ends
+        )
         self._markers = markers
         self._hidden = tokenizer.special_token_ids if request.skip_special_tokens else frozenset()
         self._sampling = job.sampling
@@ -70,8 +77,9 @@ class ChoiceStreamer:
                 Token(token_id, self._tokenizer.piece(token_id), logprob)
                 for token_id, logprob in zip_longest(batch.token_ids, batch.logprobs)
             )
-        stop = self._stops.matched
-        return TextPiece(text, batch, "stop" if stop else batch.finish, stop, tokens)
+        matched = self._stops.matched
+        asked_for = matched if matched and matched in self._stop_strings else None
+        return TextPiece(text, batch, "stop" if matched else batch.finish, asked_for, tokens)
 
 
 def _trimmed(batch: TokenBatch, used: int) -> TokenBatch:

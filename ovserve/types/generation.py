@@ -76,6 +76,8 @@ class Prompt(Struct, frozen=True):
     jobs: tuple[Job, ...] = ()
     """Empty when the task is `tokenize`."""
     pad_token_id: int = 0
+    turn_ends: tuple[str, ...] = ()
+    """Strings that end an answer as a stop token does, for a model with no chat template."""
 
 
 class TokenBatch(Struct, frozen=True, array_like=True):

@@ -105,6 +105,13 @@ SPLIT_CHARACTER = [
 ]
 
 
+def test_offsets_are_into_the_echoed_text_which_has_no_bos():
+    prompt = Tokens((Token(0, b"<s>"), Token(1, b" text", -1.0), Token(2, b" 0", -1.0)))
+    events = [prompt, Text("text 0"), Tokens((Token(5, b"!", -1.0),)), Text("!"), Finish("length")]
+    [choice] = whole("completions", events, logprobs=1, echo=True)["choices"]
+    assert (choice["text"], choice["logprobs"]["text_offset"]) == ("text 0!", [0, 0, 4, 6])
+
+
 def test_completion_logprobs():
     [choice] = whole("completions", SPLIT_CHARACTER, logprobs=1)["choices"]
     assert choice["logprobs"]["token_logprobs"] == [None, -1, -2, -9999]

@@ -7,7 +7,8 @@ import jsonschema
 import pytest
 from msgspec.structs import replace
 
-from ovserve.store.fetching import ensure_model
+from ovserve.store.fetching import fetch
+from ovserve.store.orders import Order
 from ovserve.types import RequestError
 from tests.engine.backends import (
     COPYING,
@@ -38,7 +39,7 @@ def backend(request):
     if DEVICE.startswith("NPU"):
         source = "HuggingFaceTB/SmolLM2-360M-Instruct"
         folder = STORE / "SmolLM2-360M-Instruct-int4-npu"
-        model = ensure_model(source, folder, weight_format="int4", target_device="NPU")
+        model = fetch(Order(source=source, weight_format="int4", target_device="NPU"), folder)
     return load(model, device=DEVICE, pipeline_type=request.param, properties={})
 
 

@@ -80,7 +80,7 @@ def make_tokens(rng):
 
 def decoded(batches, stops):
     job = Job(token_ids=(1,), sampling=Sampling())
-    streamer = ChoiceStreamer(model().tokenizer, chat(stop=stops), job, frozenset())
+    streamer = ChoiceStreamer(model().tokenizer, chat(stop=stops), job)
     text = ""
     for tokens, finish in [*((tokens, None) for tokens in batches), ((), "length")]:
         piece = streamer.feed(TokenBatch(0, tokens, finish))

@@ -94,7 +94,7 @@ def replies_to(request):
     answer, events = Answer(model().format, prompt, piece=model().tokenizer.piece), []
     for job in prompt.jobs:
         streamers = {
-            choice: ChoiceStreamer(model().tokenizer, request, job, frozenset())
+            choice: ChoiceStreamer(model().tokenizer, request, job)
             for choice in range(job.choice, job.choice + job.sequences)
         }
         for batch in play(script(), job):

@@ -186,6 +186,10 @@ def test_the_commands(tmp_path, capsys):
     assert main(["graph", str(file)]) == 0
     assert 'n0["MergeCalculator"]' in capsys.readouterr().out
 
+    file.write_text('input_stream: "in"' + node("MergeCalculator", "in", "out"))
+    assert main(["check", str(file)]) == 1
+    assert "A served graph needs" in capsys.readouterr().err
+
     file.write_text(ENDS + node("MergeCalculatr", "in", "out"))
     assert main(["check", str(file)]) == 1
     assert capsys.readouterr().err.count("Did you mean 'MergeCalculator'?\n") == 1

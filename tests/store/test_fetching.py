@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from ovserve.store import environment
-from ovserve.store.fetching import abort, ensure_model, fetch
+from ovserve.store.fetching import abort, fetch
 from ovserve.store.orders import Order
 from ovserve.store.resolving import resolve_options
 from ovserve.types import LlmOptions, LoadError, Settings
@@ -57,7 +57,7 @@ def test_a_converted_repository_is_fetched_once_and_only_what_is_needed(hub, sto
     extras = {"onnx/model.onnx": b"o" * 9000, "model.safetensors": b"s" * 9000, "run.py": b"x"}
     hub.repositories["org/ov"] = CONVERTED | extras
     with ThreadPoolExecutor() as pool:
-        folders = list(pool.map(lambda _: ensure_model("org/ov", store / "m"), range(3)))
+        folders = list(pool.map(lambda _: fetch(Order(source="org/ov"), store / "m"), range(3)))
     assert folders == [store / "m"] * 3
     assert sorted(hub.downloads) == sorted(CONVERTED)
     assert visible(store / "m") == sorted([*CONVERTED, "ovserve_source.json"])
@@ -65,14 +65,14 @@ def test_a_converted_repository_is_fetched_once_and_only_what_is_needed(hub, sto
     size = sum(map(len, CONVERTED.values()))
     assert f"Fetching org/ov: {size} bytes in 7 files" in capfd.readouterr().err
     with pytest.raises(LoadError, match="holds org/ov, not other/ov"):
-        ensure_model("other/ov", store / "m")
+        fetch(Order(source="other/ov"), store / "m")
 
 
 def test_a_users_file_is_not_replaced_unasked(hub, store):
     hub.repositories["org/ov"] = CONVERTED
     write(store / "m", {"config.json": "mine"})
     with pytest.raises(LoadError, match=r"already has config\.json"):
-        ensure_model("org/ov", store / "m")
+        fetch(Order(source="org/ov"), store / "m")
     assert visible(store / "m") == ["config.json"]
     assert (store / "m/config.json").read_text() == "mine"
 
@@ -89,8 +89,8 @@ def test_one_gguf_model_is_chosen_with_all_its_parts(hub, store):
     parts = ["q8/m-00001-of-00002.gguf", "q8/m-00002-of-00002.gguf"]
     hub.repositories["org/g"] = dict.fromkeys([*parts, "m-q4.gguf"], gguf())
     with pytest.raises(LoadError, match=r"one of: q8/m-00001-of-00002\.gguf, m-q4\.gguf\."):
-        ensure_model("org/g", store / "g")
-    model = ensure_model("org/g", store / "g", gguf_filename=parts[0])
+        fetch(Order(source="org/g"), store / "g")
+    model = fetch(Order(source="org/g", gguf_filename=parts[0]), store / "g")
     assert model.read_bytes() == gguf()
     assert sorted(hub.downloads) == parts
 
@@ -120,7 +120,7 @@ def test_a_refusal_comes_before_the_weights(hub, store, source, device, message)
     hub.repositories["org/raw"] = CHECKPOINT
     hub.repositories["org/t5"] = CHECKPOINT | {"config.json": b'{"is_encoder_decoder": true}'}
     with pytest.raises(LoadError, match=message):
-        ensure_model(source, store / "m", target_device=device)
+        fetch(Order(source=source, target_device=device), store / "m")
     assert "model.safetensors" not in hub.downloads
     assert visible(store) == []
 
@@ -129,13 +129,15 @@ def test_abort_ends_a_download_and_whoever_waits_for_it(hub, store, caplog):
     hub.repositories["org/ov"] = CONVERTED
     hub.stall = "openvino_model.bin"
     with ThreadPoolExecutor() as pool:
-        fetches = [pool.submit(ensure_model, "org/ov", store / "m") for _ in range(2)]
+        fetches = [pool.submit(fetch, Order(source="org/ov"), store / "m") for _ in range(2)]
         wait_until(lambda: hub.stalled.is_set() and "Waiting for another" in caplog.text)
         abort()
         assert all("interrupted" in str(each.exception()) for each in fetches)
     assert visible(store) == []
     hub.resume.set()
-    assert (ensure_model("org/ov", store / "m") / "openvino_model.bin").read_bytes() == b"weights"
+    assert (
+        fetch(Order(source="org/ov"), store / "m") / "openvino_model.bin"
+    ).read_bytes() == b"weights"
 
 
 @posix_only
@@ -146,9 +148,9 @@ def test_an_interrupted_export_leaves_nothing(export_tools, store, tmp_path, end
     )
     source = write(tmp_path / "raw", CHECKPOINT)
     script = (
-        "import signal, sys, pathlib; from ovserve.store.fetching import ensure_model;"
+        "import signal, sys, pathlib; from ovserve.store.fetching import Order, fetch;"
         "signal.signal(signal.SIGINT, signal.default_int_handler);"
-        "ensure_model(sys.argv[1], pathlib.Path(sys.argv[2]))"
+        "fetch(Order(source=sys.argv[1]), pathlib.Path(sys.argv[2]))"
     )
     with subprocess.Popen(
         [sys.executable, "-c", script, source, store / "m"],
@@ -167,7 +169,7 @@ def test_a_failed_export_reports_the_tools_words(export_tools, store, tmp_path):
     export_tools('echo "$@"; exit 3')
     source = str(write(tmp_path / "raw", CHECKPOINT))
     with pytest.raises(LoadError, match="failed with code 3") as failure:
-        ensure_model(source, store / "m", weight_format="int4", target_device="NPU")
+        fetch(Order(source=source, weight_format="int4", target_device="NPU"), store / "m")
     assert "--weight-format int4 --sym --group-size -1" in str(failure.value)
     assert "trust" not in str(failure.value)
     assert visible(store) == []

@@ -14,10 +14,12 @@ def tokenizer(tokenizers):
     return tokenizers["bytes"]
 
 
-def streamer(tokenizer, *, markers=(), sampling=None, **request):
+def streamer(tokenizer, *, markers=(), turn_ends=(), sampling=None, **request):
     sampling = Sampling(**{"stop_token_ids": (END,)} | (sampling or {}))
     job = Job(token_ids=(0,), sampling=sampling)
-    return ChoiceStreamer(tokenizer, Request(call=None, **request), job, frozenset(markers))
+    return ChoiceStreamer(
+        tokenizer, Request(call=None, **request), job, frozenset(markers), turn_ends
+    )
 
 
 def run(tokenizer, ids, finish="length", size=1, **options):
@@ -80,6 +82,19 @@ def test_only_a_possible_stop_string_is_held_back(tokenizer):
     pieces = run(tokenizer, "one two three two", stop=("two!",))
     assert [piece.text for piece in pieces] == ["one", " ", "two three", " two"]
     assert pieces[-1].finish == "length"
+
+
+@pytest.mark.parametrize("include", [False, True])
+def test_the_end_of_a_plain_turn_is_neither_shown_nor_reported(tokenizer, include):
+    pieces = run(
+        tokenizer,
+        "Hi.\n\nUser: no",
+        turn_ends=("\n\nUser:",),
+        stop=("x",),
+        include_stop_string=include,
+    )
+    assert "".join(piece.text for piece in pieces) == "Hi."
+    assert (pieces[-1].finish, pieces[-1].stop_string) == ("stop", None)
 
 
 def test_stop_strings_wait_for_min_tokens(tokenizer):
