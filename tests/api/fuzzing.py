@@ -1,13 +1,8 @@
-"""Damages good request bodies at random. Each must get a reply or a 400, and nothing else.
-
-A long run: python -m tests.api.fuzzing 100000
-"""
+"""Damages good request bodies at random. Each must get a reply or a 400, and nothing else."""
 
 import copy
 import json
-import logging
 import random
-import sys
 from collections import Counter
 
 from ovserve import api
@@ -178,9 +173,3 @@ def fuzz(operation, count):
         assert all(reply.body == b"[DONE]" or json.loads(reply.body) for reply in replies)
         statuses[status] += 1
     return statuses
-
-
-if __name__ == "__main__":
-    logging.disable()
-    each = -(-int(sys.argv[1]) // len(BODIES))
-    print(sum((fuzz(operation, each) for operation in BODIES), Counter()))
