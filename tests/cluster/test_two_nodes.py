@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -106,7 +105,7 @@ def test_serve_run_answers_on_all_ports_and_scales_under_load(address, tiny_mode
             command, stdout=log, stderr=log, env=os.environ | ENVIRONMENT, cwd=tmp_path
         )
         stack.callback(process.wait, 120)
-        stack.callback(process.send_signal, signal.SIGINT)
+        stack.callback(process.terminate)  # A shell's background job ignores SIGINT.
         direct = Server(process, rest_port, grpc_port, tmp_path / "log")
         proxied = Server(process, proxy_port, grpc_port, tmp_path / "log")
 
