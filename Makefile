@@ -10,14 +10,14 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml requirements.lock
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --no-deps -r requirements.lock -e .
+	$(BIN)/python -m pip install --no-deps --no-compile -r requirements.lock -e .
 	touch $@
 
 run: $(INSTALLED)
 	$(BIN)/ovserve --config graphs/llm.pbtxt $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-large: $(INSTALLED)
 	$(BIN)/pytest -m large $(ARGS)

@@ -23,3 +23,7 @@ def exported(source, weight_format="int8"):
     if not folder.exists():
         fetch(Order(source=source, weight_format=weight_format), folder)
     return folder
+
+
+if __name__ == "__main__":
+    exported("HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -1,5 +1,6 @@
 """Runs the real `ovserve` command on loopback ports, for tests and benchmarks."""
 
+import itertools
 import json
 import os
 import signal
@@ -8,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx2
@@ -31,12 +32,28 @@ def wait_for(condition, timeout=PATIENCE, interval=0.05):
     return value
 
 
+def _own_ports():
+    """A server binds its port seconds after the choice, so nobody else may be given it meanwhile.
+
+    These are below the ports that the system hands out, and each pytest process has its own.
+    """
+    process = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    first = 20_000 + 1000 * (process % 12)
+    for offset in itertools.count(os.getpid()):
+        yield first + offset % 1000
+
+
+def _is_free(port):
+    with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        return True
+    return False
+
+
+_FREE_PORTS = filter(_is_free, _own_ports())
+
+
 def free_ports(count):
-    with ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [each.getsockname()[1] for each in sockets]
+    return list(itertools.islice(_FREE_PORTS, count))
 
 
 def model_graph(model, options="enable_prefix_caching: true", plugin_config=EXACT_PLUGIN_CONFIG):

@@ -29,14 +29,25 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="the examples are for a POSIX shell")
-def test_the_readmes_examples_work_as_written_on_what_make_run_serves():
+def what_make_run_serves():
     exported("HuggingFaceTB/SmolLM2-360M-Instruct")
-    recipe = subprocess.check_output(["make", "--dry-run", "run"], cwd=ROOT, text=True)
+    recipe = subprocess.check_output(["make", "--dry-run", "run", "ARGS="], cwd=ROOT, text=True)
     [command] = [line for line in recipe.splitlines() if "/ovserve " in line]
+    return shlex.split(command)[1:]
+
+
+def a_smaller_model():
+    return "--model_path", exported("HuggingFaceTB/SmolLM2-135M-Instruct"), "--model_name", "llm"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="the examples are for a POSIX shell")
+@pytest.mark.parametrize(
+    "flags", [a_smaller_model, pytest.param(what_make_run_serves, marks=pytest.mark.large)]
+)
+def test_the_readmes_examples_work_as_written(flags):
     [curl] = [block for block in code_blocks("README.md", "sh") if block.startswith("curl")]
     [python] = code_blocks("README.md", "python")
-    with serving(*shlex.split(command)[1:], cwd=ROOT) as server:
+    with serving(*flags(), cwd=ROOT) as server:
         printed = subprocess.check_output(on_ports_of(server, curl), shell=True, text=True)
         assert '"object":"chat.completion"' in printed
         assert run_python(on_ports_of(server, python)).strip()
