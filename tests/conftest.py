@@ -15,6 +15,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """Files that need the model go last, so that the others run during its first export."""
+    waiting = {item.path for item in items if "tiny_model" in item.fixturenames}
+    items.sort(key=lambda item: item.path in waiting)
+
+
 @pytest.fixture(scope="session")
 def tiny_model():
     return exported("HuggingFaceTB/SmolLM2-135M-Instruct")
