@@ -17,7 +17,7 @@ run: $(INSTALLED)
 	$(BIN)/ovserve --config graphs/llm.pbtxt $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-large: $(INSTALLED)
 	$(BIN)/pytest -m large $(ARGS)

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import ovserve  # noqa: F401  (before OpenVINO, to turn its usage reporting off)
-from tests.models import exported
+from tests.models import TINY, exported
 from tests.serving import model_graph, serving
 
 settings.register_profile(
@@ -15,15 +15,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
-    """Files that need the model go last, so that the others run during its first export."""
-    waiting = {item.path for item in items if "tiny_model" in item.fixturenames}
-    items.sort(key=lambda item: item.path in waiting)
-
-
 @pytest.fixture(scope="session")
 def tiny_model():
-    return exported("HuggingFaceTB/SmolLM2-135M-Instruct")
+    return exported(TINY)
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,7 @@ from ovserve.store.fetching import fetch
 from ovserve.store.orders import Order
 
 STORE = user_cache_path("ovserve") / "models"
+TINY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # Greedy text depends on the batch at default precision, so every test of equal text uses these.
 EXACT = {
@@ -26,4 +27,4 @@ def exported(source, weight_format="int8"):
 
 
 if __name__ == "__main__":
-    exported("HuggingFaceTB/SmolLM2-135M-Instruct")
+    exported(TINY)

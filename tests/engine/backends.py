@@ -12,7 +12,7 @@ from ovserve.engine.backend import EngineConfig
 from ovserve.engine.loading import load_backend
 from ovserve.store.model_info import read_model_info
 from ovserve.types import Grammar, Job, LlmOptions, RequestError, Sampling
-from tests.models import EXACT, exported
+from tests.models import EXACT, TINY, exported
 
 COPYING = "Repeat: the red fox and the red dog and the red hen sat down."
 OPEN = "Tell a story about a cat."
@@ -28,7 +28,7 @@ _COMPILED = tempfile.TemporaryDirectory()
 
 
 def tiny():
-    return exported("HuggingFaceTB/SmolLM2-135M-Instruct")
+    return exported(TINY)
 
 
 def engine_config(model=None, *, draft=None, properties=EXACT, **options):

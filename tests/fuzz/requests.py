@@ -19,7 +19,7 @@ from tests.api import fuzzing
 from tests.api.wire import HELLO, SCHEMA, WEATHER, parse_bytes
 from tests.fuzz.damage import damage_bytes, damage_json, fields_of
 from tests.fuzz.running import Target
-from tests.models import exported
+from tests.models import TINY, exported
 from tests.scripted import Say, play
 
 BODIES = fuzzing.BODIES | {
@@ -75,7 +75,7 @@ TENSOR_FIELDS = fields_of(
 
 @cache
 def model():
-    info = read_model_info(exported("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    info = read_model_info(exported(TINY))
     options = LlmOptions(lora_adapter=(LoraAdapter(name="a", path="a"),))
     return ChatModel(info, options, Settings(allow_request_chat_template=True))
 

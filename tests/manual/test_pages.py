@@ -13,7 +13,7 @@ from ovserve.cli import COMMANDS, main
 from ovserve.store.locations import find_graph
 from ovserve.types import LlmOptions
 from tests.manual.pages import code_blocks, on_ports_of, run_python
-from tests.models import exported
+from tests.models import TINY, exported
 from tests.serving import ROOT, serving
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -37,7 +37,7 @@ def what_make_run_serves():
 
 
 def a_smaller_model():
-    return "--model_path", exported("HuggingFaceTB/SmolLM2-135M-Instruct"), "--model_name", "llm"
+    return "--model_path", exported(TINY), "--model_name", "llm"
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the examples are for a POSIX shell")

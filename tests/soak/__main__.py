@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.models import exported
+from tests.models import TINY, exported
 from tests.serving import model_graph, serving
 from tests.soak.dialects import MODEL
 from tests.soak.soak import CLIENTS, Soak
@@ -32,7 +32,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
 
-    model = exported("HuggingFaceTB/SmolLM2-135M-Instruct")
+    model = exported(TINY)
     began = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
         graph = Path(folder) / f"{MODEL}.pbtxt"
